@@ -1,0 +1,168 @@
+"""The plan: a model's graph without its weights, and what is to become of each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import numpy.typing as npt
+from onnx import AttributeProto, ModelProto, TensorProto, helper
+
+from convert_large.pipeline import dtypes
+from convert_large.pipeline.errors import ModelError, StageError
+from convert_large.pipeline.place import Place
+from convert_large.pipeline.sizes import KIB, MIB
+from convert_large.pipeline.tensor import Tensor
+from convert_large.pipeline.uses import mark_uses
+from convert_large.pipeline.walk import Walk
+
+if TYPE_CHECKING:
+    from convert_large.pipeline.stage import Stage
+
+CHUNK_SIZE = 4 * MIB
+MAX_READ_SIZE = 64 * KIB
+_HANDLE = "convert_large.handle"
+
+
+class Plan:
+    """What the stages' plan halves build, in order, before any weight is read."""
+
+    def __init__(self, model: ModelProto | None = None, name: str = "model") -> None:
+        self.model = ModelProto()
+        self.name = name
+        """The stem of the output's file names."""
+        self.tensors: list[Tensor] = []
+        """The numeric tensors to stream, in graph order."""
+        self.chunk_size = CHUNK_SIZE
+        self.source_files: list[Path] = []
+        self.shards: dict[str, int] = {}
+        """The size of each data file, by name."""
+        self.notices: list[str] = []
+        """Things that the user should know, which do not stop the conversion."""
+        self.fetch: Callable[[Tensor], dtypes.Array] | None = None
+        if model is not None:
+            self.load(model, name)
+
+    def load(
+        self,
+        model: ModelProto,
+        name: str = "model",
+        locate: Callable[[Tensor], Hashable] = lambda tensor: None,
+    ) -> None:
+        """Adopt a source's model, which the stages will edit.
+
+        The source must supply the values of each tensor that has none in the graph. `locate` may
+        return where they are, and is asked before the graph's own values are looked at.
+        """
+        self.model, self.name = model, name
+        self.tensors = []
+        for tensor in _describe(model):
+            tensor.origin = locate(tensor)
+            if tensor.origin is None:
+                tensor.held = _held_values(tensor)
+            else:
+                tensor.place.clear()
+            self.tensors.append(tensor)
+
+    def read(self, tensor: Tensor) -> dtypes.Array:
+        """Return the source's values for a small constant or a shape, as a flat array."""
+        root = tensor.root
+        if root.nbytes > MAX_READ_SIZE and not root.place.inline:
+            raise StageError(
+                f"tensor {tensor.name!r} is larger than 64 KiB, so it cannot be read for planning."
+            )
+        if root.held is not None:
+            return np.frombuffer(root.held, root.dtype).copy()
+        if self.fetch is None:
+            raise StageError(f"tensor {tensor.name!r} has no values, and there is no source.")
+        return self.fetch(root)
+
+    def retype(self, tensor: Tensor, dtype: npt.DTypeLike) -> None:
+        """Give a tensor another type, which the stage's chunk half must then return.
+
+        The nodes that use it are the stage's to adapt.
+        """
+        proto, floats = tensor.place.proto, tensor.place.floats
+        if floats is not None:
+            if not floats.name.startswith("value_float"):
+                raise StageError(
+                    f"{tensor.name!r} is a function's float attribute: it has no type."
+                )
+            floats.name, floats.type = "value", AttributeProto.TENSOR
+            floats.ClearField("f")
+            floats.ClearField("floats")
+            proto.dims[:] = tensor.shape
+        for field in dtypes.DATA_FIELDS:
+            proto.ClearField(field)
+        proto.data_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+    @contextmanager
+    def edited_by(self, stage: Stage) -> Iterator[None]:
+        """Let a stage edit `model` as ordinary ONNX, then find the tensors in it again.
+
+        protobuf copies a message when it moves, so each tensor carries a handle meanwhile. It
+        survives moving, renaming and duplicating.
+        """
+        before = list(self.tensors)
+        for index, tensor in enumerate(before):
+            tensor.place.proto.external_data.add(key=_HANDLE, value=str(index))
+        yield
+        self.tensors = []
+        for tensor in _describe(self.model):
+            index_before = _take_handle(tensor.place)
+            parent = None if index_before is None else before[index_before]
+            held = _held_values(tensor)
+            unchanged = parent and (held, tensor.data_type) == (parent.root.held, parent.data_type)
+            if held is not None and not unchanged:
+                tensor.held = held  # The stage supplied the values itself.
+            elif parent is None or parent.size != tensor.size:
+                raise StageError(
+                    f"stage {stage.name} left tensor {tensor.name!r} without values for its shape."
+                )
+            else:
+                tensor.parent, tensor.made_by = parent, stage
+                parent.children += (tensor,)
+            self.tensors.append(tensor)
+
+
+def _describe(model: ModelProto) -> Iterator[Tensor]:
+    walk = Walk(model)
+    try:
+        mark_uses(walk)
+    except RecursionError:
+        raise ModelError("the model's functions call each other too deeply.") from None
+    for place, _ in walk.places:
+        data_type, shape = place.describe()
+        if data_type != TensorProto.STRING:
+            yield Tensor(place, data_type, shape)
+        elif place.proto.data_location == TensorProto.EXTERNAL:
+            raise place.error("holds strings, which cannot be stored in a data file")
+
+
+def _held_values(tensor: Tensor) -> bytes | None:
+    held = tensor.place.read()
+    if held is None:
+        return None if tensor.size else b""
+    if len(held) != tensor.nbytes:
+        raise wrong_size(tensor, len(held))
+    return held
+
+
+def wrong_size(tensor: Tensor, stored: int) -> ModelError:
+    return tensor.place.error(
+        f"has {stored:,} bytes of data, but its type and shape {list(tensor.shape)} "
+        f"need {tensor.nbytes:,}"
+    )
+
+
+def _take_handle(place: Place) -> int | None:
+    handles = [int(entry.value) for entry in place.proto.external_data if entry.key == _HANDLE]
+    if place.floats is not None:
+        place.floats.ClearField("t")
+        place.proto = place.floats.t
+    else:
+        place.proto.ClearField("external_data")
+    return handles[0] if handles else None

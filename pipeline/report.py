@@ -1,0 +1,77 @@
+"""What a conversion tells its caller."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Values of one tensor that a stage changed or, with a `reason`, chose to leave."""
+
+    tensor: str
+    action: str
+    count: int
+    largest: float
+    """The source value of the greatest magnitude among them."""
+    reason: str = ""
+
+
+def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """Combine the findings of one tensor's chunks."""
+    merged: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        key = finding.action, finding.reason
+        if earlier := merged.get(key):
+            largest = max(earlier.largest, finding.largest, key=abs)
+            finding = replace(finding, count=earlier.count + finding.count, largest=largest)
+        merged[key] = finding
+    return list(merged.values())
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    path: Path
+    size: int
+    tensors: int
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What this particular run did towards the result."""
+
+    seconds: float = 0
+    bytes_read: int = 0
+    bytes_resumed: int = 0
+    """The source bytes that earlier runs had converted."""
+    up_to_date: bool = False
+    """Whether an earlier run had finished the very same conversion."""
+    bottleneck: str | None = None
+    """The stage that chunks spent the longest in and waiting for."""
+    disk_needed: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of a conversion. Reports are equal however often the run was interrupted."""
+
+    name: str
+    files: tuple[OutputFile, ...]
+    """The .onnx file, then its shards."""
+    tensors: int
+    changed: tuple[Finding, ...]
+    left_alone: tuple[Finding, ...]
+    dry_run: bool = False
+    notices: tuple[str, ...] = field(default=(), compare=False)
+    effort: Effort = field(default=Effort(), compare=False)
+
+    @property
+    def model(self) -> Path | None:
+        """The .onnx file, if the pipeline has a Writer."""
+        return self.files[0].path if self.files else None
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)

@@ -1,0 +1,94 @@
+"""A tensor as the plan knows it: everything but its values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from convert_large.pipeline import dtypes
+from convert_large.pipeline.place import Place
+
+if TYPE_CHECKING:
+    from convert_large.pipeline.stage import Stage
+
+
+class Address(NamedTuple):
+    """Where a tensor or a chunk lies in the output."""
+
+    file: str
+    offset: int
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Tensor:
+    """One numeric tensor at one place in the graph.
+
+    A stage that edits the graph replaces each tensor by its `children`, so every stage's chunk
+    half sees the tensors as its plan half saw them.
+    """
+
+    place: Place
+    data_type: int
+    shape: tuple[int, ...]
+    held: bytes | None = None
+    """The source's values, if the graph holds them."""
+    origin: Hashable = None
+    """Where the source finds the values otherwise. Equal origins mean tied weights."""
+    address: Address | None = None
+    ties: tuple[Tensor, ...] = ()
+    """Tensors that share this one's bytes in the output, and so are not streamed."""
+    seen_by: tuple[tuple[Stage, str], ...] = ()
+    """The stages that process it, each with its treatment."""
+    parent: Tensor | None = None
+    children: tuple[Tensor, ...] = ()
+    made_by: Stage | None = None
+    multiple: int = 1
+    """Chunks hold a multiple of this many values."""
+    size: int = field(init=False)
+    nbytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
+        self.nbytes = dtypes.byte_count(self.data_type, self.size)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, {self.dtype}, {self.shape})"
+
+    @property
+    def name(self) -> str:
+        return self.place.name
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.numpy_dtype(self.data_type)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it holds learned floats, rather than a shape, a formula constant or a scalar."""
+        if self.data_type not in dtypes.FLOAT_TYPES or self.place.formula:
+            return False
+        # A lone value is an epsilon, a factor or a mask's filling, unless it is a layer's bias.
+        return self.size > 1 or (self.place.is_initializer and len(self.shape) == 1)
+
+    @property
+    def is_retyped(self) -> bool:
+        return self.parent is not None and self.parent.data_type != self.data_type
+
+    def lineage(self) -> Iterator[Tensor]:
+        """Yield this tensor and its ancestors, back to the source's."""
+        tensor: Tensor | None = self
+        while tensor:
+            yield tensor
+            tensor = tensor.parent
+
+    @property
+    def root(self) -> Tensor:
+        return self.parent.root if self.parent else self
+
+    def recipe(self) -> tuple[tuple[int, tuple[str, ...]], ...]:
+        """Return all that happens to the values. Equal origins and recipes give equal bytes."""
+        return tuple((t.data_type, tuple(how for _, how in t.seen_by)) for t in self.lineage())

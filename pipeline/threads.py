@@ -1,0 +1,88 @@
+"""Worker threads and tasks that never outlive their run."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar, TypeVarTuple
+
+import anyio
+import anyio.abc
+import anyio.lowlevel
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class Threads:
+    """A pool of its own, since anyio's shared threads linger and are capped for everyone."""
+
+    def __init__(self) -> None:
+        # Threads start on demand, and each stage's workers bound the demand.
+        self.executor = ThreadPoolExecutor(1024, "convert-large")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.executor.shutdown()
+
+    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        """Call a function on a thread. Cancelling waits for it, as it may be using a buffer."""
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        context = contextvars.copy_context()
+
+        def call() -> T:
+            try:
+                return context.run(function, *args)
+            except StopIteration as error:  # A future cannot carry it, and would never finish.
+                raise RuntimeError("a stage raised StopIteration") from error
+
+        with anyio.CancelScope(shield=True):
+            result = await asyncio.get_running_loop().run_in_executor(self.executor, call)
+        return result
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Await an async function, or run a plain one on a thread."""
+        if is_async(function):
+            return await function(*args)
+        result = await self.run(function, *args)
+        return await result if inspect.isawaitable(result) else result
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[anyio.abc.TaskGroup]:
+    """A task group that raises its first failure as itself, rather than in a group."""
+    failure: BaseException | None = None
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+    except BaseExceptionGroup as group:
+        failure = group.exceptions[0]
+    if failure is not None:
+        raise failure  # Outside the handler, so that its own context stays.
+
+
+async def in_own_task(function: Callable[[], Awaitable[T]]) -> T:
+    """Await a function where only anyio can cancel it.
+
+    asyncio's own `cancel()` and timeouts ignore anyio's shields, and would cut a clean-up short.
+    """
+    results = []
+
+    async def run() -> None:
+        results.append(await function())
+
+    async with task_group() as tasks:
+        tasks.start_soon(run)
+    if not results:
+        raise asyncio.CancelledError
+    return results[0]
