@@ -1,0 +1,34 @@
+"""Which files belong to a model's folder. A downloaded link may lead to any private file."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+_MAX_LINKS = 40
+_SHARED_STORE_MARKER = ".huggingface-shared-blobs"
+
+
+class Boundary:
+    """A folder, and the stores of the Hugging Face cache that its models link into."""
+
+    def __init__(self, folder: Path, models: Iterable[Path]) -> None:
+        self.folder = folder
+        roots = {folder, *(store for model in models for store in _hub_stores(model))}
+        self._prefixes = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+
+    def __contains__(self, path: Path) -> bool:
+        return os.path.join(os.path.realpath(path), "").startswith(self._prefixes)
+
+
+def _hub_stores(path: Path) -> list[Path]:
+    for _ in range(_MAX_LINKS):
+        if not os.path.islink(path):
+            break
+        target = path.parent / path.readlink()
+        path = Path(os.path.realpath(target.parent), target.name)
+        if path.parent.name == "blobs":
+            # A repository's large blobs link on into a store that all repositories share.
+            shared = path.parent.parent.parent / "blobs"
+            is_shared = os.path.exists(shared / _SHARED_STORE_MARKER)
+            return [path.parent, shared] if is_shared else [path.parent]
+    return []

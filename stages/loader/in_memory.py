@@ -1,0 +1,83 @@
+"""Copy a ModelProto's graph, leaving the weights in the original."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
+
+from convert_large.pipeline import Tensor, dtypes
+from convert_large.pipeline.plan import wrong_size
+from convert_large.stages import wire
+from convert_large.stages.loader.origins import InMemory, LastTensor
+from convert_large.stages.markers import Markers
+
+_MANY_VALUES = 256
+_PLAIN_ATTRIBUTES = {
+    AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING,
+    AttributeProto.FLOATS, AttributeProto.INTS, AttributeProto.STRINGS,
+}  # fmt: skip
+
+
+class MemoryModel:
+    def __init__(self, original: ModelProto) -> None:
+        self._tensors = Markers[TensorProto]()
+        self._cache = LastTensor()
+        self.model = ModelProto()
+        self._copy(original, self.model)
+
+    def locate(self, tensor: Tensor) -> InMemory | None:
+        original = self._tensors.find(tensor.place.proto.raw_data)
+        if original is None:
+            return None
+        if (size := len(self._cache.raw(original))) != tensor.nbytes:
+            raise wrong_size(tensor, size)
+        return InMemory(original, self._cache)
+
+    def _copy(self, source: Message, target: Message) -> None:
+        if not _may_hold_weights(source):
+            target.CopyFrom(source)
+            return
+        target.SetInParent()
+        for field in source.DESCRIPTOR.fields:
+            if isinstance(source, TensorProto) and field.name in dtypes.DATA_FIELDS:
+                continue
+            value, copy = getattr(source, field.name), getattr(target, field.name)
+            if field.is_repeated and field.number in wire.nested_fields(source.DESCRIPTOR):
+                for item in value:
+                    self._copy(item, copy.add())
+            elif field.is_repeated:
+                copy.extend(value)
+            elif source.HasField(field.name) and field.message_type:
+                self._copy(value, copy)
+            elif source.HasField(field.name):
+                setattr(target, field.name, value)
+        target.MergeFromString(_encode(UnknownFieldSet(source)))
+        if isinstance(source, TensorProto):
+            target.raw_data = self._tensors.add(source)  # type: ignore[attr-defined]
+
+
+def _may_hold_weights(message: Message) -> bool:
+    if isinstance(message, TensorProto):
+        if message.data_type not in dtypes.NUMERIC_TYPES:
+            return False
+        # `set_external_data` marks a tensor but leaves its values there until the model is saved.
+        if message.data_location == TensorProto.EXTERNAL:
+            return message.HasField("raw_data") and bool(message.raw_data)
+        return math.prod(message.dims) > _MANY_VALUES
+    if isinstance(message, NodeProto):
+        return any(map(_may_hold_weights, message.attribute))
+    if isinstance(message, AttributeProto):
+        return message.type not in _PLAIN_ATTRIBUTES
+    return bool(wire.nested_fields(message.DESCRIPTOR))
+
+
+def _encode(unknown: Any) -> bytes:
+    return b"".join(wire.encode(f.field_number, f.wire_type, _data(f.data)) for f in unknown)
+
+
+def _data(data: Any) -> int | bytes:
+    return data if isinstance(data, int | bytes) else _encode(data)

@@ -1,0 +1,82 @@
+"""Read an .onnx file's graph, leaving the weights inside it on disk."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from convert_large.pipeline import ModelError, Tensor, dtypes
+from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.plan import wrong_size
+from convert_large.pipeline.sizes import format_size
+from convert_large.stages import wire
+from convert_large.stages.loader.impostors import refuse_impostor
+from convert_large.stages.loader.origins import Extent, SourceFile
+from convert_large.stages.loader.varints import Varints
+from convert_large.stages.markers import Markers
+
+
+class ModelFile:
+    def __init__(self, path: Path) -> None:
+        if os.path.isdir(path):
+            raise ModelError(
+                f"{path} is a folder. Name the .onnx file in it, or use `convert-large batch`."
+            )
+        self.file = SourceFile(path)
+        self._payloads = Markers[tuple[str, range]]()
+        refuse_impostor(self.file)
+        size = self.file.stamp.size
+        try:
+            self.model = ModelProto.FromString(self._without_weights())
+        except wire.TruncatedError as error:
+            raise ModelError(
+                f"{path} is truncated, or is not an ONNX model: it has {size:,} bytes, but "
+                f"{error}. The copy or download is probably incomplete."
+            ) from None
+        except (wire.WireError, DecodeError) as error:
+            raise ModelError(f"{path} is damaged, or is not an ONNX model: {error}.") from None
+
+    def _without_weights(self) -> bytes:
+        path = self.file.path
+        with os_errors_as(ModelError, "read", path), path.open("rb") as file:
+            pieces = wire.swap_payloads(
+                file, self.file.stamp.size, lambda field, span: self._payloads.add((field, span))
+            )
+            if (size := sum(map(len, pieces))) > wire.MAX_MESSAGE:
+                raise ModelError(
+                    f"{path} has a graph of {format_size(size)} besides its weights, "
+                    "but protobuf reads at most 2 GiB."
+                )
+            graph = bytearray()
+            for piece in pieces:
+                if isinstance(piece, range):
+                    file.seek(piece.start)
+                    piece = file.read(len(piece))
+                graph += piece
+        self.file.check_unchanged()
+        return bytes(graph)
+
+    def locate(self, tensor: Tensor) -> Extent | None:
+        """Return where in this file a tensor's values were cut out, if they were."""
+        proto = tensor.place.proto
+        payload = self._payloads.find(proto.raw_data)
+        if payload is None or proto.data_location == TensorProto.EXTERNAL:
+            return None
+        field, span = payload
+        if field not in ("raw_data", dtypes.typed_field(tensor.data_type)):
+            raise tensor.place.error(f"has its values in {field}, which does not suit its type")
+        if field in dtypes.VARINT_FIELDS:
+            return Varints.index(tensor, self.file, span)
+        if len(span) != tensor.nbytes:
+            raise wrong_size(tensor, len(span))
+        return Extent(self.file, span.start, len(span))
+
+
+def check_model(model: ModelProto, label: str) -> None:
+    if not model.HasField("graph"):
+        raise ModelError(f"{label} has no graph: it is truncated, or is not an ONNX model.")
+    if not model.opset_import and model.ir_version not in (1, 2):
+        raise ModelError(f"{label} imports no opset. They come last, so it is probably truncated.")

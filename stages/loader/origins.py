@@ -1,0 +1,106 @@
+"""Where a source keeps a tensor's values, and how a chunk of them is read."""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto
+
+from convert_large.pipeline import Chunk, ModelError
+from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.place import Place
+from convert_large.stages.reading import InputFile, Stamp
+
+
+class SourceFile:
+    """A file of the source, as it was when the plan was made."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with os_errors_as(ModelError, "read", path):
+            status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            raise ModelError(f"{path} is a folder, not a file.")
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{path} is not a regular file, so it cannot be read at offsets.")
+        if not os.access(path, os.R_OK):
+            raise ModelError(f"cannot read {path}: Permission denied.")
+        self.stamp = Stamp.of(status)
+        self.inode = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+
+    @contextmanager
+    def open(self, *, direct_io: bool = False) -> Iterator[InputFile]:
+        with (
+            os_errors_as(ModelError, "read", self.path),
+            InputFile(self.path, direct_io=direct_io) as file,
+        ):
+            try:
+                yield file
+            except EOFError:
+                raise self._changed() from None
+            if file.stamp() != self.stamp:
+                raise self._changed()
+
+    def check_unchanged(self) -> None:
+        with self.open():
+            pass
+
+    def read(self, offset: int, size: int) -> bytes:
+        memory = np.empty(size, np.uint8)
+        with self.open() as file:
+            file.read_into(memory, offset, size)
+        return memory.tobytes()
+
+    def _changed(self) -> ModelError:
+        return ModelError(
+            f"{self.path} changed during the conversion. Run it again once the file is at rest."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """Raw values in a file."""
+
+    file: SourceFile
+    offset: int
+    length: int
+
+    def read(self, opened: InputFile, chunk: Chunk) -> None:
+        opened.read_into(chunk.memory, self.offset + chunk.byte_start, chunk.nbytes)
+
+
+class LastTensor:
+    """protobuf can only copy out a whole tensor, so the copy is kept until the next is needed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._recent: dict[int, bytes] = {}
+
+    def raw(self, proto: TensorProto) -> bytes:
+        with self._lock:
+            if id(proto) not in self._recent:
+                self._recent.clear()
+                self._recent[id(proto)] = Place(proto, "").read() or b""
+            return self._recent[id(proto)]
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """Values in the caller's ModelProto."""
+
+    proto: TensorProto
+    cache: LastTensor
+    file: None = None
+
+    def read(self, opened: object, chunk: Chunk) -> None:
+        raw = self.cache.raw(self.proto)
+        if len(raw) != chunk.tensor.nbytes:
+            raise ModelError(f"tensor {chunk.tensor.name!r} changed during the conversion.")
+        chunk.data[:] = np.frombuffer(raw, np.uint8, chunk.nbytes, chunk.byte_start)

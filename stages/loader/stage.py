@@ -1,0 +1,100 @@
+"""The Loader stage."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from convert_large.pipeline import Chunk, ModelError, Plan, Run, SettingsError, Source, Tensor
+from convert_large.pipeline.plan import CHUNK_SIZE
+from convert_large.pipeline.sizes import PAGE, Size, parse_size
+from convert_large.stages import checksums
+from convert_large.stages.loader.data_files import DataFiles
+from convert_large.stages.loader.in_memory import MemoryModel
+from convert_large.stages.loader.model_file import ModelFile, check_model
+from convert_large.stages.loader.origins import Extent, InMemory, SourceFile
+
+
+class Loader(Source):
+    """Stream a model from a file, or from a ModelProto, which is left as it is.
+
+    `name` is the output's stem, by default the file's. `base_dir` is where a ModelProto's
+    external data lies.
+    """
+
+    concurrency = 4
+    borrows = True
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | ModelProto,
+        *,
+        name: str | None = None,
+        base_dir: str | os.PathLike[str] | None = None,
+        chunk_size: Size = CHUNK_SIZE,
+        direct_io: bool = True,
+    ) -> None:
+        self._source = source if isinstance(source, ModelProto) else Path(source)
+        if name is None:
+            name = self._source.stem if isinstance(self._source, Path) else "model"
+        self._name, self._direct_io = name, direct_io
+        self._base_dir = None if base_dir is None else Path(base_dir)
+        self._chunk_size = parse_size(chunk_size, "chunk_size", minimum=PAGE)
+        if base_dir is not None and isinstance(self._source, Path):
+            raise SettingsError("base_dir is for a ModelProto; a file's data lies beside it.")
+        self._files: list[SourceFile] = []
+
+    def plan(self, plan: Plan) -> None:
+        source: ModelFile | MemoryModel
+        if isinstance(self._source, Path):
+            source, label = ModelFile(self._source), str(self._source)
+            data_files, files = DataFiles(self._source.parent, self._source), [source.file]
+        else:
+            source, label = MemoryModel(self._source), "the ModelProto"
+            data_files, files = DataFiles(self._base_dir), []
+        check_model(source.model, label)
+
+        def locate(tensor: Tensor) -> Extent | InMemory | None:
+            if origin := source.locate(tensor):
+                return origin
+            is_external = tensor.place.proto.data_location == TensorProto.EXTERNAL
+            return data_files.locate(tensor) if is_external else None
+
+        plan.load(source.model, self._name, locate)
+        for tensor in plan.tensors:
+            if tensor.held is None and tensor.origin is None:
+                raise tensor.place.error("has no data")
+        self._files = [*files, *data_files.opened]
+        plan.source_files = [file.path for file in self._files]
+        plan.chunk_size = self._chunk_size
+        if isinstance(source, ModelFile):
+            stamps = repr([tuple(file.stamp) for file in self._files]).encode()
+            self.identity = {
+                "source": source.file.path.name,
+                "stamps": checksums.hash_piece(stamps),
+            }
+
+    def process_batch(self, chunks: Sequence[Chunk]) -> None:
+        for file, group in groupby(chunks, lambda chunk: _origin(chunk).file):
+            if file is None:
+                for chunk in group:
+                    _origin(chunk).read(None, chunk)  # type: ignore[arg-type]
+                continue
+            with file.open(direct_io=self._direct_io) as opened:
+                for chunk in group:
+                    _origin(chunk).read(opened, chunk)
+
+    def finish(self, run: Run) -> None:
+        # A file that changed after its last read would leave the output half old and half new.
+        for file in self._files:
+            file.check_unchanged()
+
+
+def _origin(chunk: Chunk) -> Extent | InMemory:
+    if not isinstance(origin := chunk.tensor.origin, Extent | InMemory):
+        raise ModelError(f"tensor {chunk.tensor.name!r} does not come from this Loader.")
+    return origin

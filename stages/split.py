@@ -1,0 +1,100 @@
+"""Split: give each large tensor its address in a data file."""
+
+from collections.abc import Hashable
+from typing import get_args
+
+from convert_large.pipeline import Plan, SettingsError, Stage, Tensor
+from convert_large.pipeline.sizes import (
+    GIB,
+    KIB,
+    MIB,
+    PAGE,
+    Size,
+    format_size,
+    parse_size,
+    round_up,
+)
+from convert_large.pipeline.stage import Phase
+from convert_large.pipeline.tensor import Address
+from convert_large.stages.names import Naming, shard_name
+
+DEFAULT_THRESHOLD = 1024
+_DEFAULT_SHARD_SIZE = 10 * GIB
+_BROWSER_BUFFER = 0x7FE00000  # Chrome's largest ArrayBuffer
+_BROWSER_FILES = 100  # transformers.js's MAX_EXTERNAL_DATA_CHUNKS
+
+
+class Split(Stage):
+    """Lay tensors out in shards, in graph order. A chunk's `address` follows from its tensor's."""
+
+    phase = Phase.LAYOUT
+    edits_graph = False
+
+    def __init__(
+        self,
+        max_shard_size: Size | None = None,
+        size_threshold: Size = DEFAULT_THRESHOLD,
+        naming: Naming = "qefficient",
+    ) -> None:
+        if naming not in get_args(Naming):
+            raise SettingsError(
+                f"--naming must be {' or '.join(get_args(Naming))}, not {naming!r}."
+            )
+        if max_shard_size is None:
+            max_shard_size = _BROWSER_BUFFER if naming == "transformers-js" else _DEFAULT_SHARD_SIZE
+        self._limit = parse_size(max_shard_size, "--max-shard-size", minimum=1)
+        self._threshold = parse_size(size_threshold, "--size-threshold")
+        self._naming = naming
+        self.identity = {
+            "max_shard_size": self._limit,
+            "size_threshold": self._threshold,
+            "naming": naming,
+        }
+
+    def plan(self, plan: Plan) -> None:
+        plan.tensors = self._untied(plan.tensors)
+        external = [tensor for tensor in plan.tensors if self._moves_out(tensor)]
+        shard, end = "", 0
+        for tensor in external:
+            # Windows maps files at multiples of 64 KiB, which only large tensors are worth.
+            offset = round_up(end, 64 * KIB if tensor.nbytes >= MIB else PAGE)
+            if not shard or offset + tensor.nbytes > self._limit:
+                shard, offset = shard_name(plan.name, len(plan.shards), self._naming), 0
+            plan.shards[shard] = end = offset + tensor.nbytes
+            for named in (tensor, *tensor.ties):
+                named.address = Address(shard, offset)
+                named.place.refer_to(shard, offset, tensor.nbytes)
+        self._check(plan, external)
+
+    def _moves_out(self, tensor: Tensor) -> bool:
+        return tensor.nbytes > self._threshold and not tensor.place.inline
+
+    def _untied(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Keep one of each set of tensors that come from the same bytes and end as the same."""
+        groups: dict[Hashable, list[Tensor]] = {}
+        for tensor in tensors:
+            origin = tensor.root.origin
+            can_share = origin is not None and self._moves_out(tensor)
+            groups.setdefault((origin, tensor.recipe()) if can_share else tensor, []).append(tensor)
+        for first, *others in groups.values():
+            first.ties = tuple(others)
+        return [group[0] for group in groups.values()]
+
+    def _check(self, plan: Plan, external: list[Tensor]) -> None:
+        for_browser = self._naming == "transformers-js"
+        if for_browser and len(plan.shards) > _BROWSER_FILES:
+            raise SettingsError(
+                f"this makes {len(plan.shards)} shards, but transformers.js loads at most "
+                f"{_BROWSER_FILES}. Raise --max-shard-size."
+            )
+        if oversized := [tensor for tensor in external if tensor.nbytes > self._limit]:
+            largest = max(oversized, key=lambda tensor: tensor.nbytes)
+            others = f" So do {len(oversized) - 1} more." if len(oversized) > 1 else ""
+            plan.notices.append(
+                f"A tensor cannot span files, so {largest.name!r} ({format_size(largest.nbytes)}) "
+                f"gets a shard of its own, larger than {format_size(self._limit)}.{others}"
+            )
+        if for_browser and max(plan.shards.values(), default=0) > _BROWSER_BUFFER:
+            plan.notices.append(
+                f"Chrome cannot load a shard of more than {format_size(_BROWSER_BUFFER)}."
+            )

@@ -1,0 +1,71 @@
+"""What must hold in the output's folder before anything is written."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from convert_large.pipeline import OutputError, SettingsError
+from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.sizes import format_size
+
+_LONGEST_STEM = 255 - len("_1000000.onnx.data")
+
+
+def check_stem(stem: str) -> None:
+    if stem in ("", ".", "..") or Path(stem).name != stem or "\0" in stem:
+        raise SettingsError(f"{stem!r} cannot be the stem of a file name.")
+    if any("\ud800" <= letter <= "\udfff" for letter in stem):
+        raise SettingsError(f"{stem!r} is not valid UTF-8, so a graph cannot name its shards.")
+    if len(stem.encode()) > _LONGEST_STEM:
+        raise SettingsError(f"{stem!r} is too long for the names of its shards.")
+
+
+def inodes(paths: Iterable[Path]) -> dict[tuple[int, int], Path]:
+    """Return the paths that exist, by the file that they lead to through any kind of link."""
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            status = os.stat(path)
+            found[status.st_dev, status.st_ino] = path
+    return found
+
+
+def check_spares_source(targets: Iterable[Path], sources: Iterable[Path]) -> None:
+    if existing := inodes(targets):
+        for inode, source in inodes(sources).items():
+            if inode in existing:
+                raise replaces_source(existing[inode], source)
+
+
+def replaces_source(target: Path, source: Path) -> OutputError:
+    return OutputError(
+        f"writing {target} would replace the source file {source}. "
+        "Choose another folder or name for the output."
+    )
+
+
+def check_way_is_clear(targets: Sequence[Path], *, overwrite: bool, why: str = "") -> None:
+    in_the_way = [path for path in targets if os.path.lexists(path)]
+    for path in in_the_way:
+        if os.path.isdir(path) and not os.path.islink(path):
+            raise OutputError(f"{path} is a folder, but a file of the output needs that name.")
+    if in_the_way and not overwrite:
+        raise OutputError(f"{in_the_way[0]} already exists{why}. Pass --overwrite to replace it.")
+
+
+def check_room(folder: Path, needed: int) -> None:
+    existing = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+    if not os.path.isdir(existing):
+        raise OutputError(f"{existing} is not a folder, so the output cannot go into it.")
+    with os_errors_as(OutputError, "write to", existing):
+        disk = shutil.disk_usage(existing)
+    # Some FUSE file systems report no size at all.
+    if disk.total and needed > disk.free:
+        raise OutputError(
+            f"there is not enough disk space for {folder}: the output needs "
+            f"{format_size(needed)}, but {format_size(disk.free)} is free."
+        )

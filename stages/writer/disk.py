@@ -1,0 +1,173 @@
+"""Writes that reach the disk: quickly for shards, and in a known order for everything."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from convert_large.pipeline import OutputError
+from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.sizes import MIB, PAGE, round_up
+
+if sys.platform != "win32":
+    import fcntl
+
+_FLAGS = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_MAX_VECTORS = 1024  # IOV_MAX
+# Bounds how long a sync can take, and so what a kill loses and how long Ctrl-C waits.
+_MAX_UNSYNCED = 256 * MIB
+
+
+class OutputFile:
+    """A file that several threads write at offsets. It is open from first write to `close`.
+
+    With `direct_io`, each write must be of whole, aligned pages.
+    """
+
+    def __init__(self, path: Path, size: int, *, direct_io: bool = False) -> None:
+        self.path, self.size, self._direct = path, size, direct_io
+        self._fd: int | None = None
+        self._lock = threading.Lock()
+        self._unsynced = 0
+        self._sync_error: OSError | None = None
+
+    def write(self, offset: int, parts: Sequence[memoryview]) -> None:
+        """Write the parts one after another."""
+        with os_errors_as(OutputError, "write", self.path):
+            with self._lock:
+                fd = self._open()
+            parts = list(parts)
+            while parts:
+                count = self._write_direct(fd, offset, parts) if self._direct else 0
+                count = count or self._write_buffered(fd, offset, parts[0])
+                if not count:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                offset += count
+                while parts and count >= len(parts[0]):
+                    count -= len(parts.pop(0))
+                if count:
+                    parts[0] = parts[0][count:]
+
+    def sync(self) -> None:
+        with self._lock, os_errors_as(OutputError, "write", self.path):
+            self._sync()
+
+    def seal(self) -> None:
+        """Give the file its exact size, sync it and close it."""
+        with self._lock, os_errors_as(OutputError, "write", self.path):
+            fd = self._open(reserve=False)
+            if os.fstat(fd).st_size != self.size:
+                os.ftruncate(fd, self.size)
+            self._sync()
+        self.close()
+
+    def close(self) -> None:
+        with self._lock, os_errors_as(OutputError, "write", self.path):
+            fd, self._fd = self._fd, None
+            if fd is not None:
+                os.close(fd)
+
+    def _open(self, *, reserve: bool = True) -> int:
+        if self._fd is None:
+            self._fd = os.open(self.path, _FLAGS, 0o666)
+            self._direct = self._direct and reserve and _set_direct(self._fd, True)
+            if self._direct:
+                _reserve(self._fd, round_up(self.size, PAGE))
+        return self._fd
+
+    def _write_direct(self, fd: int, offset: int, parts: list[memoryview]) -> int:
+        try:
+            return os.pwritev(fd, parts[:_MAX_VECTORS], offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Blocks are larger here, or a write fell short.
+                raise
+        self._direct = _set_direct(fd, False)
+        return 0
+
+    def _write_buffered(self, fd: int, offset: int, part: memoryview) -> int:
+        # One at a time: the kernel allows no more per file, and its waiters spin.
+        with self._lock:
+            os.lseek(fd, offset, os.SEEK_SET)
+            count = os.write(fd, part)
+            self._unsynced += count
+            if self._unsynced > _MAX_UNSYNCED:
+                self._sync()
+            elif sys.platform == "linux" and count >= MIB:
+                os.posix_fadvise(fd, offset, count, os.POSIX_FADV_DONTNEED)  # Starts writeback.
+        return count
+
+    def _sync(self) -> None:
+        # Linux reports a failed writeback once and forgets the data, so a retry would lie.
+        if self._sync_error:
+            raise self._sync_error
+        if self._fd is not None:
+            try:
+                sync(self._fd)
+            except OSError as error:
+                self._sync_error = error
+                raise
+            self._unsynced = 0
+
+
+def _set_direct(fd: int, on: bool) -> bool:
+    """Return whether the file now bypasses the page cache."""
+    if sys.platform != "linux":
+        return False
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if on else 0)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return on
+
+
+def _reserve(fd: int, size: int) -> None:
+    """Direct writes run in parallel only into space that is allocated."""
+    if sys.platform == "linux":
+        try:
+            # Where glibc would emulate this with a write per block, O_DIRECT makes it fail.
+            os.posix_fallocate(fd, 0, size)
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.EBADF):
+                raise
+
+
+def sync(fd: int) -> None:
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache there.
+            return
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.ENOTTY):
+                raise
+    os.fsync(fd)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder durable. Windows has no such call, and logs them in order."""
+    if sys.platform == "win32":
+        return
+    with os_errors_as(OutputError, "sync", path):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            sync(fd)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        finally:
+            os.close(fd)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    file = OutputFile(path, len(content))
+    try:
+        file.write(0, [memoryview(content)] if content else [])
+        file.seal()
+    finally:
+        file.close()

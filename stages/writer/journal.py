@@ -1,0 +1,116 @@
+"""The journal: which chunks are safely on disk. See docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from convert_large.pipeline import Finding, OutputError
+from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.sizes import MIB
+from convert_large.stages import checksums
+from convert_large.stages.records import from_json, to_json
+from convert_large.stages.writer import disk
+
+NAME, VERSION = "journal", 1
+_RECORDS_PER_LINE, _LONGEST_LINE = 1000, 64 * MIB
+
+
+@dataclass(frozen=True)
+class Record:
+    file: str
+    offset: int
+    hash: str
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A finished file. Renaming keeps both numbers, which tell it from an old output's."""
+
+    name: str
+    size: int
+    modified: int
+
+    def is_at(self, path: Path) -> bool:
+        with suppress(FileNotFoundError):
+            status = path.lstat()
+            return (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
+        return False
+
+
+@dataclass
+class Entry:
+    """One line of the journal or, once read, all of them."""
+
+    version: int = VERSION
+    fingerprint: str = ""
+    chunks: list[Record] = field(default_factory=list)
+    commit: list[Staged] = field(default_factory=list)
+
+
+def read(folder: Path) -> Entry:
+    """Return what the journal says, up to its first torn or damaged line."""
+    whole, path = Entry(), folder / NAME
+    with os_errors_as(OutputError, "read", path), suppress(FileNotFoundError, ValueError):
+        for entry in _entries(path):
+            whole.fingerprint = whole.fingerprint or entry.fingerprint
+            whole.chunks += entry.chunks
+            whole.commit = entry.commit
+    return whole
+
+
+def _entries(path: Path) -> Iterator[Entry]:
+    with path.open("rb") as file:
+        while line := file.readline(_LONGEST_LINE):
+            digest, _, content = line.removesuffix(b"\n").partition(b" ")
+            if digest != checksums.hash_piece(content).encode():
+                return
+            document = json.loads(content)
+            if isinstance(document, dict) and from_json(int, document.get("version")) > VERSION:
+                raise OutputError(f"{path} is from a later convert-large. Upgrade to resume it.")
+            yield from_json(Entry, document)
+
+
+class Journal:
+    """Each call returns once its lines are durable."""
+
+    def __init__(self, folder: Path, fingerprint: str, records: Sequence[Record]) -> None:
+        """Replace the old journal, whose tail may be torn and whose claims may no longer hold."""
+        content = _line(Entry(fingerprint=fingerprint)) + _lines(records)
+        path, fresh = folder / NAME, folder / f"{NAME}.new"
+        disk.write_file(fresh, content)
+        with os_errors_as(OutputError, "write", path):
+            os.replace(fresh, path)
+        disk.sync_folder(folder)
+        self._file, self._end = disk.OutputFile(path, 0), len(content)
+        self.has_records = bool(records)
+
+    def add(self, records: Sequence[Record]) -> None:
+        self._append(_lines(records))
+        self.has_records = True
+
+    def begin_commit(self, files: list[Staged]) -> None:
+        self._append(_line(Entry(commit=files)))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _append(self, content: bytes) -> None:
+        self._file.write(self._end, [memoryview(content)])
+        self._file.sync()
+        self._end += len(content)
+
+
+def _lines(records: Sequence[Record]) -> bytes:
+    starts = range(0, len(records), _RECORDS_PER_LINE)
+    return b"".join(_line(Entry(chunks=list(records[i : i + _RECORDS_PER_LINE]))) for i in starts)
+
+
+def _line(entry: Entry) -> bytes:
+    content = json.dumps(entry, default=to_json, separators=(",", ":")).encode()
+    return b"%s %s\n" % (checksums.hash_piece(content).encode(), content)

@@ -1,0 +1,91 @@
+"""Every file of an output and every chunk's place in it, as the plan fixes them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from convert_large.pipeline import Run, Tensor, dtypes
+from convert_large.pipeline.run import ChunkKey
+from convert_large.pipeline.sizes import PAGE
+from convert_large.stages import checksums
+from convert_large.stages.manifest import FileEntry, TensorEntry
+from convert_large.stages.writer.graph_file import GraphFile
+
+
+class Layout:
+    def __init__(self, run: Run, graph: GraphFile) -> None:
+        self._run, self._graph = run, graph
+        self.sizes = {graph.name: graph.size, **run.plan.shards}
+        self.tensors: dict[str, list[Tensor]] = {name: [] for name in self.sizes}
+        for tensor in run.plan.tensors:
+            if tensor.address:
+                self.tensors[tensor.address.file].append(tensor)
+        self.tensors[graph.name].sort(key=lambda tensor: _span(tensor).start)
+        self.settings: list[Any] = [
+            {"stage": stage.name, "identity": stage.identity} for stage in run.stages
+        ]
+        resumable = all(stage.identity is not None for stage in run.stages)
+        self.fingerprint = self._fingerprint() if resumable else ""
+
+    def chunks(self, file: str) -> Iterator[tuple[ChunkKey, range]]:
+        """Yield each chunk in a file, with the bytes that it takes there."""
+        for tensor in self.tensors[file]:
+            spans = checksums.cut(_span(tensor), self._chunk_bytes(tensor))
+            yield from zip(self._keys(tensor), spans, strict=True)
+
+    def is_page_aligned(self, file: str) -> bool:
+        return file != self._graph.name and all(
+            self._chunk_bytes(tensor) % PAGE == 0 or self._chunk_bytes(tensor) >= tensor.nbytes
+            for tensor in self.tensors[file]
+        )
+
+    def entry(self, file: str, hashes: Mapping[ChunkKey, str]) -> FileEntry:
+        tensors = [
+            TensorEntry(
+                tensor.name,
+                _span(tensor).start,
+                tensor.nbytes,
+                self._chunk_bytes(tensor),
+                checksums.combine(hashes[key] for key in self._keys(tensor)),
+            )
+            for tensor in self.tensors[file]
+        ]
+        if file == self._graph.name:
+            rest = self._graph_checksum()
+        else:
+            padding = checksums.rest_pieces(self.sizes[file], (t.span for t in tensors))
+            rest = checksums.combine(_hash_of_zeros(len(span)) for span in padding)
+        return FileEntry(file, self.sizes[file], rest, tensors)
+
+    def _keys(self, tensor: Tensor) -> Iterable[ChunkKey]:
+        length = self._run.schedule.chunk_length(tensor)
+        return ((tensor, start) for start in range(0, tensor.size, length))
+
+    def _chunk_bytes(self, tensor: Tensor) -> int:
+        return dtypes.byte_count(tensor.data_type, self._run.schedule.chunk_length(tensor))
+
+    def _graph_checksum(self) -> str:
+        return checksums.combine(
+            checksums.hash_piece(memoryview(part)[span.start : span.stop])
+            for _, part in self._graph.parts
+            for span in checksums.rest_pieces(len(part), ())
+        )
+
+    def _fingerprint(self) -> str:
+        """Cover the plan too, so that a version which plans differently never resumes this one."""
+        chunking = [(self._chunk_bytes(t), t.recipe()) for t in self._run.plan.tensors]
+        facts = [self.settings, self._graph.name, self._graph_checksum(), chunking]
+        return checksums.hash_piece(json.dumps(facts, sort_keys=True).encode())
+
+
+def _span(tensor: Tensor) -> range:
+    offset = tensor.address.offset if tensor.address else 0
+    return range(offset, offset + tensor.nbytes)
+
+
+@cache
+def _hash_of_zeros(count: int) -> str:
+    return checksums.hash_piece(bytes(count))

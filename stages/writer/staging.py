@@ -1,0 +1,122 @@
+"""The hidden folder in which an output is built, and the commit that moves it into place."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import filelock
+
+from convert_large.pipeline import OutputError
+from convert_large.pipeline.errors import os_errors_as
+from convert_large.stages import names
+from convert_large.stages.writer import disk, journal
+
+_LOCK = "lock"
+
+
+class Staging:
+    def __init__(self, folder: Path, stem: str) -> None:
+        self.folder, self.stem = folder, stem
+        self.path = folder / names.staging_name(stem)
+        self._lock: filelock.BaseFileLock | None = None
+
+    def claim(self) -> None:
+        """Lock the output. The system releases the lock when its process dies."""
+        with os_errors_as(OutputError, "write to", self.folder):
+            if self.path.is_symlink():
+                raise OutputError(f"{self.path} is a link, but the output is built there.")
+            created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / _LOCK, blocking=False, thread_local=False)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise OutputError(
+                    f"another run is writing {self.folder / names.model_name(self.stem)}. "
+                    "Wait for it, or choose another output."
+                ) from None
+        self._lock = lock
+        for path in created:
+            disk.sync_folder(path.parent)
+
+    def release(self, *, keep: bool) -> None:
+        """Unlock and, unless there is work to keep, remove the folder."""
+        lock, self._lock = self._lock, None
+        if lock is None:
+            return
+        try:
+            if not keep:
+                with suppress(OutputError):
+                    self.clear()
+                with suppress(OSError):  # Windows removes it as the lock is released.
+                    (self.path / _LOCK).unlink()
+        finally:
+            lock.release()
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def clear(self, keep: Collection[str] = ()) -> None:
+        """Remove what earlier runs left. The journal goes first, as it vouches for the rest."""
+        with os_errors_as(OutputError, "clear", self.path):
+            for name in sorted(os.listdir(self.path), key=lambda name: name != journal.NAME):
+                if name != _LOCK and name not in keep:
+                    os.unlink(self.path / name)
+
+    def size_of(self, name: str) -> int:
+        """Return a staged file's size, or 0 for anything that is not ours to write into."""
+        with suppress(FileNotFoundError):
+            status = os.lstat(self.path / name)
+            return status.st_size if stat.S_ISREG(status.st_mode) and status.st_nlink < 2 else 0
+        return 0
+
+    def disk_used(self) -> int:
+        with suppress(OSError):
+            statuses = [os.lstat(self.path / name) for name in os.listdir(self.path)]
+            return sum(min(s.st_size, getattr(s, "st_blocks", s.st_size) * 512) for s in statuses)
+        return 0
+
+    def commit(self, log: journal.Journal, shards: Sequence[str], stale: Collection[str]) -> None:
+        """Move the synced files into place. At no moment is a graph beside another's shards."""
+        model, manifest = names.model_name(self.stem), names.manifest_name(self.stem)
+        with os_errors_as(OutputError, "move the finished model into", self.folder):
+            statuses = {name: os.stat(self.path / name) for name in (*shards, manifest, model)}
+            disk.sync_folder(self.path)
+            log.begin_commit(
+                [journal.Staged(name, s.st_size, s.st_mtime_ns) for name, s in statuses.items()]
+            )
+            # The old manifest lists the stale shards, so it must outlast them.
+            for group in ([model], stale):
+                self._remove(group)
+            for group in ([*shards, manifest], [model]):
+                for name in group:
+                    os.replace(self.path / name, self.folder / name)
+                disk.sync_folder(self.folder)
+
+    def undo_commit(self, files: Sequence[journal.Staged]) -> None:
+        """Take back what an interrupted commit moved, so that it resumes like any other run."""
+        model = names.model_name(self.stem)
+        ours = (model, names.manifest_name(self.stem))
+        with os_errors_as(OutputError, "resume the commit in", self.folder):
+            moved = [
+                file.name
+                for file in files
+                if (file.name in ours or names.is_shard_name(self.stem, file.name))
+                and not os.path.lexists(self.path / file.name)
+                and file.is_at(self.folder / file.name)
+            ]
+            # The graph moves last, and an old one goes first: with one in place, none is undone.
+            if moved and not os.path.lexists(self.folder / model):
+                for name in moved:
+                    os.replace(self.folder / name, self.path / name)
+                disk.sync_folder(self.folder)
+
+    def _remove(self, group: Collection[str]) -> None:
+        present = [name for name in group if os.path.lexists(self.folder / name)]
+        for name in present:
+            os.unlink(self.folder / name)
+        if present:
+            disk.sync_folder(self.folder)
