@@ -1,0 +1,3 @@
+from convert_large.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""Read a list of sources: one path a line."""
+
+import os
+from pathlib import Path
+
+from convert_large.pipeline import SettingsError
+from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.sizes import MIB
+
+_MAX_SIZE = 16 * MIB
+
+
+def read_list(path: Path) -> list[Path]:
+    with os_errors_as(SettingsError, "read the list", path), path.open("rb") as file:
+        content = file.read(_MAX_SIZE + 1)
+    if len(content) > _MAX_SIZE:
+        raise SettingsError(f"{path} is larger than 16 MiB, so it is no list of paths.")
+    not_text = SettingsError(f"the list {path} is not UTF-8 text. Save it as UTF-8.")
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise not_text from None
+    if "\0" in text:
+        raise not_text
+    # Lists that were joined with `cat` have a byte order mark in the middle.
+    lines = (line.lstrip("\ufeff").strip() for line in text.splitlines())
+    return [
+        _resolve(_unquoted(line), path, number)
+        for number, line in enumerate(lines, 1)
+        if _unquoted(line) and not line.startswith("#")
+    ]
+
+
+def _unquoted(line: str) -> str:
+    """Windows's "Copy as path" and `ls` put quotes around paths."""
+    return line[1:-1] if len(line) > 1 and line[0] == line[-1] and line[0] in "\"'" else line
+
+
+def _resolve(line: str, list_path: Path, number: int) -> Path:
+    """People write paths from where they stand, or from where the list lies."""
+    here = Path(os.path.expanduser(line))
+    beside = list_path.parent / here
+    if not os.path.exists(beside):
+        return here
+    if os.path.exists(here) and not os.path.samefile(here, beside):
+        raise SettingsError(
+            f"{list_path}, line {number}: {line!r} is ambiguous, as it exists both in the current "
+            "folder and beside the list. Write the full path."
+        )
+    return beside

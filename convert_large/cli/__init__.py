@@ -1,0 +1,5 @@
+"""The command line."""
+
+from convert_large.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,137 @@
+"""Show a run's events on stderr: live bars in a terminal, an occasional line elsewhere."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from convert_large.cli.text import count, plain, say
+from convert_large.pipeline import Advanced, Ended, Event, Notice, Queued, Started
+from convert_large.pipeline.sizes import format_size
+
+LINE_SECONDS = 5.0
+_RATE_SECONDS = 20.0
+
+
+@dataclass
+class _Model:
+    total: int
+    done: int
+    tensor: str = ""
+    file: str = ""
+    samples: list[tuple[float, int]] = field(default_factory=list)
+    """When `done` had which value, about a second apart."""
+
+    def advance(self, nbytes: int) -> None:
+        self.done += nbytes
+        now = time.monotonic()
+        if not self.samples or now - self.samples[-1][0] > 1:
+            recent = [sample for sample in self.samples if now - sample[0] < _RATE_SECONDS]
+            self.samples = [*(recent or self.samples[-1:]), (now, self.done)]
+
+    def figures(self) -> str:
+        since, done_then = self.samples[0]
+        rate = (self.done - done_then) / max(time.monotonic() - since, 1e-3)
+        text = f"{self.done * 100 // max(self.total, 1):3}%  "
+        text += f"{format_size(self.done)} of {format_size(self.total)}"
+        if rate:
+            left = timedelta(seconds=round((self.total - self.done) / rate))
+            text += f"  {format_size(rate)}/s  {left} left"
+        return text
+
+    def position(self) -> str:
+        return " -> ".join(filter(None, (self.tensor, self.file)))
+
+
+class Progress:
+    """A listener, and a context in which it may draw."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._active: dict[str, _Model] = {}
+        self._queued = self._ended = 0
+        self._last_line = time.monotonic()
+        self._live = None
+        if console.is_interactive:
+            self._live = Live(
+                console=console,
+                get_renderable=self._render,
+                transient=True,
+                refresh_per_second=8,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Advanced():
+                model = self._active[event.model]
+                model.tensor, model.file = event.tensor, event.file or ""
+                model.advance(event.nbytes)
+                if not self._live and time.monotonic() - self._last_line >= LINE_SECONDS:
+                    self._last_line = time.monotonic()
+                    batch = f"[{self._batch_figures()}] " if self._queued else ""
+                    say(
+                        self._console,
+                        f"{batch}{event.model}: {model.figures()}  {model.position()}",
+                    )
+            case Started():
+                model = _Model(event.total, event.resumed)
+                model.advance(0)
+                self._active[event.model] = model
+                if event.resumed:
+                    done = f"{format_size(event.resumed)} of {format_size(event.total)}"
+                    say(self._console, f"Resuming {event.model}: {done} is done.")
+            case Queued():
+                self._queued += 1
+            case Ended():
+                self._active.pop(event.model, None)
+                self._ended += 1
+            case Notice():
+                about = f"{event.model}: " if self._queued else ""
+                say(self._console, ("note: ", "yellow"), about + event.text)
+
+    def _batch_figures(self) -> str:
+        return f"{self._ended} of {count(self._queued, 'model')}"
+
+    def _render(self) -> RenderableType:
+        rows: list[RenderableType] = []
+        if self._queued:
+            rows.append(_bar("batch", self._ended, self._queued, self._batch_figures()))
+        for name, model in self._active.copy().items():  # This runs on another thread.
+            rows.append(_bar(name, model.done, model.total, model.figures()))
+            rows.append(_one_line(plain(f"  {model.position()}", "dim")))
+        return (
+            Group(*rows) if rows else Text("Finishing..." if self._ended else "Planning...", "dim")
+        )
+
+
+def _bar(name: str, done: int, total: int, figures: str) -> Table:
+    row = Table.grid(padding=(0, 1), expand=True)
+    row.add_column(no_wrap=True, max_width=30)
+    row.add_column(ratio=1)
+    row.add_column(no_wrap=True)
+    row.add_row(plain(name, "bold"), ProgressBar(max(total, 1), done), Text(figures))
+    return row
+
+
+def _one_line(text: Text) -> Text:
+    text.no_wrap, text.overflow = True, "ellipsis"
+    return text

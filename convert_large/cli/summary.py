@@ -1,0 +1,138 @@
+"""The closing words of each command."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+
+from convert_large.batch import BatchItem, BatchReport
+from convert_large.cli.text import count, plain, say
+from convert_large.pipeline import ConversionError, Finding, Report
+from convert_large.pipeline.sizes import format_size
+from convert_large.verification import Verification
+
+_MAX_ROWS = 20
+
+
+def show_report(console: Console, report: Report) -> None:
+    effort = report.effort
+    contents = f"{format_size(report.size)}, {count(report.tensors, 'tensor')}"
+    if effort.up_to_date:
+        say(console, ("Up to date: ", "bold green"), f"{report.model} ({contents})")
+    elif report.dry_run:
+        say(console, ("Would write ", "bold"), f"{report.model} ({contents})")
+    else:
+        rate = format_size(effort.bytes_read / effort.seconds)
+        timing = f"in {effort.seconds:.1f} s, at {rate}/s"
+        say(console, ("Wrote ", "bold green"), f"{report.model} ({contents}) {timing}")
+    rows = [(f.path.name, format_size(f.size), f"{f.tensors:,}") for f in report.files]
+    _table(console, ("File", ">Size", ">Tensors"), rows)
+    if report.dry_run:
+        say(console, f"Disk needed: {format_size(effort.disk_needed)}. Nothing was written.")
+        return
+    _show_findings(console, report)
+    if effort.bottleneck:
+        say(console, (f"Bottleneck: {effort.bottleneck}", "dim"))
+
+
+def _show_findings(console: Console, report: Report) -> None:
+    for action in dict.fromkeys(finding.action for finding in report.changed):
+        findings = [finding for finding in report.changed if finding.action == action]
+        say(console, (f"{action.capitalize()} {count(len(findings), 'tensor')}:", "bold"))
+        _table(console, ("Tensor", ">Values", ">Largest"), [_cells(f) for f in findings])
+    if not report.changed:
+        say(console, "No value was out of range." if not report.left_alone else "No value changed.")
+    if report.left_alone:
+        say(console, ("Left alone, although beyond the range of FP16:", "bold yellow"))
+        rows = [(*_cells(finding), finding.reason) for finding in report.left_alone]
+        _table(console, ("Tensor", ">Values", ">Largest", "Because of"), rows)
+
+
+def _cells(finding: Finding) -> tuple[str, ...]:
+    return finding.tensor, f"{finding.count:,}", f"{finding.largest:.7g}"
+
+
+def show_batch(console: Console, batch: BatchReport) -> None:
+    rows = [
+        (str(item.source), _outcome(item), *_figures(item), str(item.target) if item.report else "")
+        for item in batch.models
+    ]
+    _table(console, ("Model", "Result", ">Size", ">Changed", "Output"), rows, limit=len(rows))
+    reports = [item.report for item in batch.models if item.report]
+    for item in batch.models:
+        for finding in item.report.left_alone if item.report else ():
+            say(console, f"{item.target}: left {finding.tensor!r} alone ({finding.reason}).")
+    copied = sum(not item.error for item in batch.other_files)
+    closing = f"{len(reports)} of {count(len(batch.models), 'model')}"
+    closing += f" and {count(copied, 'other file')}" if copied else ""
+    if any(report.dry_run for report in reports):
+        needed = format_size(sum(report.effort.disk_needed for report in reports))
+        closing += f" planned. Disk needed: {needed}. Nothing was written"
+    else:
+        closing += " done"
+    failures = f"; {len(batch.failed)} failed" if batch.failed else ""
+    say(console, (f"{closing}{failures}.", "bold red" if failures else "bold green"))
+
+
+def _outcome(item: BatchItem) -> str:
+    if not item.report:
+        return "failed"
+    if item.report.effort.up_to_date:
+        return "up to date"
+    if item.report.dry_run:
+        return "planned"
+    return "resumed" if item.report.effort.bytes_resumed else "converted"
+
+
+def _figures(item: BatchItem) -> tuple[str, str]:
+    if not item.report:
+        return "", ""
+    return format_size(item.report.size), "" if item.report.dry_run else str(
+        len(item.report.changed)
+    )
+
+
+def show_verification(console: Console, result: Verification) -> None:
+    if result.ok:
+        checked = f"{count(len(result.models), 'model')}, {format_size(result.size)}"
+        say(console, ("Intact: ", "bold green"), checked)
+
+
+def damage_messages(result: Verification) -> list[str]:
+    messages = [f"{damage.file} {damage.problem}." for damage in result.damage[:_MAX_ROWS]]
+    hidden = len(result.damage) - len(messages)
+    return messages + [f"and {hidden:,} more; --json lists them all."] * (hidden > 0)
+
+
+def failure_messages(batch: BatchReport) -> list[str]:
+    return [
+        text if str(item.source) in (text := describe(item.error)) else f"{item.source}: {text}"
+        for item in batch.failed
+        if item.error
+    ]
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, ConversionError) else f"unexpected {error!r}"
+
+
+def _table(
+    console: Console, headers: Sequence[str], rows: Sequence[Sequence[str]], limit: int = _MAX_ROWS
+) -> None:
+    """Print rows under headers; a leading ">" aligns a column to the right."""
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    for header in headers:
+        numeric = header.startswith(">")
+        justify: Literal["right", "left"] = "right" if numeric else "left"
+        table.add_column(header.lstrip(">"), justify=justify, no_wrap=numeric, overflow="fold")
+    for row in rows[:limit]:
+        table.add_row(*map(plain, row))
+    if not console.is_terminal:
+        console.width = 10_000  # A log has no edge, and a folded name cannot be searched for.
+    console.print(Padding(table, (0, 0, 0, 2), expand=False))
+    if len(rows) > limit:
+        say(console, (f"  and {len(rows) - limit:,} more; --json lists them all", "dim"))

@@ -1,0 +1,90 @@
+"""`verify()`: recheck outputs against their manifests."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from convert_large.blocking import blocking
+from convert_large.pipeline import Advanced, Ended, Event, OutputError, Started
+from convert_large.pipeline.events import Listener
+from convert_large.pipeline.threads import Threads, in_own_task
+from convert_large.stages import names
+from convert_large.stages.damage import Damage, find_damage
+from convert_large.stages.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Verification:
+    models: tuple[Path, ...]
+    size: int
+    damage: tuple[Damage, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.damage
+
+
+async def verify(
+    output: str | os.PathLike[str], *, listeners: Iterable[Listener] = ()
+) -> Verification:
+    """Check an .onnx file or a manifest, or every model in a folder and its sub-folders."""
+    return await in_own_task(partial(_verify, Path(output), tuple(listeners)))
+
+
+async def _verify(output: Path, listeners: tuple[Listener, ...]) -> Verification:
+    def emit(event: Event) -> None:
+        for listener in listeners:
+            listener(event)
+
+    with Threads() as threads:
+        manifests, damage = await threads.run(_find_manifests, output)
+        models, size = [], 0
+        for path in manifests:
+            try:
+                manifest = await threads.run(Manifest.read, path)
+            except OutputError as error:
+                damage.append(Damage(path, None, str(error).removeprefix(f"{path} ").rstrip(".")))
+                continue
+            models.append(path.with_name(manifest.files[0].name))
+            label, total = str(models[-1]), sum(file.size for file in manifest.files)
+            emit(Started(label, total, 0))
+            for entry in manifest.files:
+
+                def on_read(nbytes: int, label: str = label, file: str = entry.name) -> None:
+                    emit(Advanced(label, nbytes, "", file))
+
+                damage += await find_damage(path.with_name(entry.name), entry, threads, on_read)
+            emit(Ended(label))
+            size += total
+    return Verification(tuple(models), size, tuple(damage))
+
+
+def _find_manifests(output: Path) -> tuple[list[Path], list[Damage]]:
+    """Return the manifests, and as damage the conversions that have not finished."""
+    if not os.path.exists(output):
+        raise OutputError(f"{output} does not exist.")
+    if not output.is_dir():
+        if not output.name.endswith(names.MANIFEST_SUFFIX):
+            output = output.with_name(names.manifest_name(output.stem))
+        if not output.exists():
+            raise OutputError(f"{output} does not exist, so there is nothing to check against.")
+        return [output], []
+    found = sorted(output.rglob(names.manifest_name("*")))
+    stagings = sorted(output.rglob(names.staging_name("*")))
+    manifests = [path for path in found if path.parent not in stagings]
+    unfinished = []
+    for staging in stagings:
+        stem = staging.stem.removeprefix(".")
+        if staging.with_name(names.manifest_name(stem)) not in manifests:
+            model = staging.with_name(names.model_name(stem))
+            unfinished.append(Damage(model, None, "is unfinished; run its conversion again"))
+    if not manifests and not unfinished:
+        raise OutputError(f"{output} holds no manifest, so convert-large finished no model there.")
+    return manifests, unfinished
+
+
+verify_sync = blocking(verify)

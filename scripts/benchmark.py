@@ -1,0 +1,139 @@
+#!/usr/bin/env python3
+"""Time convert-large beside its peers: `benchmark.py SCRATCH_FOLDER [SCENARIO...]` (Linux).
+
+Every contestant is a whole process, timed until its output is synced. They take turns, and the
+table shows medians. The scratch folder needs 13 GB, and is emptied afterwards.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+SCRIPTS = Path(__file__).parent
+OURS = "convert-large"
+COMMAND = str(Path(sys.executable).with_name(OURS))
+
+
+def ours(*flags):
+    return lambda model, out: [COMMAND, model, out, "--quiet", *flags]
+
+
+def peer(name):
+    return lambda model, out: [sys.executable, SCRIPTS / "peers.py", name, model, out]
+
+
+def python(code):
+    return lambda model, out: [sys.executable, "-c", f"import sys\n{code}", model, out]
+
+
+def cp(model, out):
+    return ["cp", "-r", "--reflink=never", model.parent, out]
+
+
+API = python("from convert_large import convert_sync\nconvert_sync(*sys.argv[1:])")
+PIPELINE = python(
+    "import asyncio\n"
+    "from convert_large.pipeline import Pipeline\n"
+    "from convert_large.stages import Clip, Loader, Split, Writer\n"
+    "asyncio.run(Pipeline(Loader(sys.argv[1]), Clip(), Split(), Writer(sys.argv[2])).run())"
+)
+MODELS = {
+    "4gb": ["--size", "1b", "--layers", "8"],
+    "inline": ["--size", "tiny", "--layers", "400", "--layout", "inline"],
+    "100mb": ["--size", "tiny", "--layers", "34", "--layout", "inline"],
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    model: str
+    contestants: dict
+    cold: bool = True
+
+
+FAST_PEERS = {"cp": cp, "onnx-ir": peer("onnx_ir")}
+SCENARIOS = {
+    "main": Scenario("4gb", {OURS: ours(), **FAST_PEERS, "load all": peer("load_all")}),
+    "interfaces": Scenario("4gb", {OURS: ours(), "convert()": API, "Pipeline": PIPELINE}),
+    "warm": Scenario("4gb", {OURS: ours(), **FAST_PEERS}, cold=False),
+    "buffered": Scenario("4gb", {OURS: ours("--no-direct-io"), **FAST_PEERS}),
+    "inline": Scenario("inline", {OURS: ours(), **FAST_PEERS, "load + save": peer("load_save")}),
+    "small": Scenario("100mb", {OURS: ours(), "load + save": peer("load_save")}),
+    "small-warm": Scenario("100mb", {OURS: ours(), "load + save": peer("load_save")}, cold=False),
+}
+
+
+def set_cache(folder, *, cold):
+    for path in folder.iterdir():
+        with path.open("rb", buffering=0) as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.read(2**20):
+                pass
+
+
+def measure(command, out):
+    """Return the seconds until the output is on disk, and the peak RSS in MiB."""
+    start = time.perf_counter()
+    process = subprocess.Popen(command)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise SystemExit(f"failed: {command}")
+    for path in (out, *out.rglob("*")):
+        fd = os.open(path, os.O_RDONLY)
+        os.fsync(fd)
+        os.close(fd)
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def run(name, scenario, scratch, rounds):
+    folder, out = scratch / scenario.model, scratch / "out"
+    if not folder.exists():
+        make = [sys.executable, SCRIPTS / "make_llama.py", folder, *MODELS[scenario.model]]
+        subprocess.run(make, check=True)
+    results = {contestant: [] for contestant in scenario.contestants}
+    for _ in range(rounds):
+        for contestant, command in scenario.contestants.items():
+            os.sync()
+            set_cache(folder, cold=scenario.cold)
+            results[contestant].append(measure(command(folder / "model.onnx", out), out))
+            shutil.rmtree(out)
+    size = sum(path.stat().st_size for path in folder.iterdir())
+    print(f"\n{name}: {size / 1e9:.2f} GB, {'cold' if scenario.cold else 'warm'} input\n")
+    print("| Method | Seconds | Range | Time over ours | Peak MiB |\n|---|--:|--:|--:|--:|")
+    baseline = statistics.median(seconds for seconds, _ in results[OURS])
+    for contestant, runs in results.items():
+        times, peaks = zip(*runs, strict=True)
+        median = statistics.median(times)
+        print(
+            f"| {contestant} | {median:.2f} | {min(times):.2f} to {max(times):.2f} "
+            f"| {median / baseline:.2f} | {max(peaks):.0f} |",
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scratch", type=Path, help="a folder on the disk to measure")
+    parser.add_argument("scenarios", nargs="*", help=f"by default all: {', '.join(SCENARIOS)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if unknown := set(args.scenarios) - set(SCENARIOS):
+        parser.error(f"no such scenario: {', '.join(unknown)}")
+    if shutil.disk_usage(args.scratch).free < 13e9:
+        parser.error(f"{args.scratch} has less than 13 GB free")
+    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+        for name in args.scenarios or SCENARIOS:
+            run(name, SCENARIOS[name], Path(scratch), args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+#!/usr/bin/env python3
+"""Run another tool's way of doing our job: `peers.py NAME MODEL OUT`. The benchmark times these.
+
+Each imports only what it needs, since start-up counts.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+LIMIT = 65504.0
+SHARD = 10 * 2**30
+
+
+def clipped(values):
+    """Return the array with its finite values clipped, or itself if none needs it."""
+    import numpy as np
+
+    if values.dtype != np.float32 or not values.size:
+        return values
+    if values.max() <= LIMIT and values.min() >= -LIMIT:
+        return values
+    result = np.clip(values, -LIMIT, LIMIT)
+    np.copyto(result, values, where=np.isinf(values))
+    return result
+
+
+def load_all(source, out):
+    """The method of QEfficient's pull request 546: load everything, use a thread pool, save."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import onnx
+    from onnx import external_data_helper, numpy_helper
+
+    model = onnx.load(source)
+
+    def clip(tensor):
+        values = numpy_helper.to_array(tensor)
+        if (result := clipped(values)) is not values:
+            tensor.CopyFrom(numpy_helper.from_array(result, tensor.name))
+        return values.nbytes
+
+    with ThreadPoolExecutor(os.cpu_count() * 4) as pool:
+        sizes = list(pool.map(clip, model.graph.initializer))
+    shard = used = 0
+    for tensor, size in zip(model.graph.initializer, sizes, strict=True):
+        if size > 1024:
+            shard, used = (shard + 1, size) if used + size > SHARD else (shard, used + size)
+            external_data_helper.set_external_data(tensor, f"model_{shard}.onnx.data")
+    onnx.save(model, out / "model.onnx")
+
+
+def save_lazily(source, out, convert, dtype=None):
+    import onnx_ir as ir
+
+    model = ir.load(source)
+
+    def lazy(tensor):
+        def compute():
+            return ir.Tensor(convert(tensor.numpy()), name=tensor.name)
+
+        return ir.LazyTensor(compute, dtype or tensor.dtype, tensor.shape, name=tensor.name)
+
+    for value in model.graph.initializers.values():
+        if value.const_value.dtype == ir.DataType.FLOAT:
+            value.const_value = lazy(value.const_value)
+            value.dtype = value.const_value.dtype
+    ir.save(model, out / "model.onnx", external_data="model_0.onnx.data", max_workers=4)
+
+
+def onnx_ir(source, out):
+    """onnx-ir's lazy tensors, saved by four threads."""
+    save_lazily(source, out, clipped)
+
+
+def load_save(source, out):
+    """`onnx.load`, then `onnx.save` with external data. It clips nothing."""
+    import onnx
+
+    model = onnx.load(source)
+    onnx.save(model, out / "model.onnx", save_as_external_data=True, location="model_0.onnx.data")
+
+
+if __name__ == "__main__":
+    name, source, out = sys.argv[1:]
+    Path(out).mkdir()
+    globals()[name](source, Path(out))
