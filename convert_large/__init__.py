@@ -1,37 +1,20 @@
 """Convert ONNX models of any size at disk speed, in 256 MiB, resumably."""
 
-from convert_large.batch import BatchItem, BatchReport, convert_batch, convert_batch_sync
-from convert_large.conversion import convert, convert_sync
-from convert_large.options import Options
-from convert_large.pipeline import (
-    ConversionError,
-    ModelError,
-    OutputError,
-    Report,
-    SettingsError,
-    StageError,
-)
-from convert_large.trace import Trace
-from convert_large.verification import Verification, verify, verify_sync
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from convert_large.api import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "BatchItem",
-    "BatchReport",
-    "ConversionError",
-    "ModelError",
-    "Options",
-    "OutputError",
-    "Report",
-    "SettingsError",
-    "StageError",
-    "Trace",
-    "Verification",
-    "convert",
-    "convert_batch",
-    "convert_batch_sync",
-    "convert_sync",
-    "verify",
-    "verify_sync",
-]
+if not TYPE_CHECKING:
+    # Loading numpy and onnx takes as long as converting 300 MB, so `--help` must not need them.
+    def __getattr__(name: str) -> Any:
+        api = import_module("convert_large.api")
+        if name != "__all__" and name not in api.__all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__getattr__("__all__")]

@@ -11,9 +11,9 @@ from onnx import ModelProto
 
 from convert_large.blocking import blocking
 from convert_large.options import Options
-from convert_large.pipeline import BufferPool, Pipeline, Report
+from convert_large.pipeline import BufferPool, Pipeline, Plan, Report, SettingsError, Stage
 from convert_large.pipeline.events import Listener
-from convert_large.stages import Loader, Writer
+from convert_large.stages import Clip, Loader, Split, Writer
 from convert_large.trace import traced
 
 StrPath = str | os.PathLike[str]
@@ -47,13 +47,33 @@ async def convert_one(
 ) -> Report:
     pipeline = Pipeline(
         loader,
-        *options.middle_stages(),
+        *middle_stages(options),
         Writer(folder, overwrite=options.overwrite, direct_io=options.direct_io),
         max_memory=pool,
         workers=options.workers,
         listeners=listeners,
     )
     return await (pipeline.dry_run() if options.dry_run else pipeline.run())
+
+
+def middle_stages(options: Options) -> list[Stage]:
+    """Return the stages between the Loader and the Writer."""
+    stages: list[Stage] = [Clip(options.keep)] if options.clip else []
+    if options.split:
+        stages.append(Split(options.max_shard_size, options.size_threshold, options.naming))
+    elif options.max_shard_size is not None or options.size_threshold is not None:
+        raise SettingsError("--no-split makes no shards, so it takes no shard size or threshold.")
+    return stages or [Copy()]
+
+
+class Copy(Stage):
+    """Stands in when there is nothing to do, to say so."""
+
+    edits_graph = False
+    identity = True
+
+    def plan(self, plan: Plan) -> None:
+        plan.notices.append("With --no-clip and --no-split, this is only a copy into one file.")
 
 
 convert_sync = blocking(convert)

@@ -1,57 +1,61 @@
 """The options of a conversion, declared once for the command line and for Python."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from convert_large.pipeline import Plan, Stage
-from convert_large.pipeline.buffers import DEFAULT_MEMORY
-from convert_large.pipeline.sizes import Size
-from convert_large.stages import Clip, Split
-from convert_large.stages.names import Naming
-from convert_large.stages.split import DEFAULT_THRESHOLD
+T = TypeVar("T")
+
+
+def option(default: T, group: str, help: str, **flag: Any) -> T:
+    """Declare a field. `flag` holds further arguments for argparse."""
+    return field(default=default, metadata={"group": group, "flag": {"help": help, **flag}})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    clip: bool = True
-    """Clip finite float32 values to ±65504, except in formula constants."""
-    keep: Sequence[str] = ()
-    """Leave tensors that match this pattern as they are, such as 'lm_head.*'. Repeatable."""
-    split: bool = True
-    """Move tensors to shards. Otherwise write one self-contained file, of at most 2 GiB."""
-    max_shard_size: Size | None = None
-    """Such as 5GB or 500MiB. By default 10GiB, or just under 2GiB for transformers-js."""
-    size_threshold: Size = DEFAULT_THRESHOLD
-    """Tensors of more than this size go to shards."""
-    naming: Naming = "qefficient"
-    """How shards are named: model_0.onnx.data, or model.onnx_data for transformers-js."""
-    overwrite: bool = False
-    """Replace files that are in the way."""
-    dry_run: bool = False
-    """Only show the plan and the disk needed."""
-    max_memory: Size = DEFAULT_MEMORY
-    """The memory for buffers."""
-    workers: int | None = None
-    """Threads for computing. By default one per core, up to 8."""
-    direct_io: bool = True
-    """Bypass the page cache where the system allows it."""
-    trace: Path | None = None
-    """Write a Chrome trace of every read, computation, write and wait to this file."""
+    """Sizes are bytes, or text such as "5GB". None leaves the default to the stage."""
 
-    def middle_stages(self) -> list[Stage]:
-        """Return the stages between the Loader and the Writer."""
-        stages: list[Stage] = [Clip(self.keep)] if self.clip else []
-        if self.split:
-            stages.append(Split(self.max_shard_size, self.size_threshold, self.naming))
-        return stages or [Copy()]
-
-
-class Copy(Stage):
-    """Stands in when there is nothing to do, to say so."""
-
-    edits_graph = False
-    identity = True
-
-    def plan(self, plan: Plan) -> None:
-        plan.notices.append("With --no-clip and --no-split, this is only a copy into one file.")
+    clip: bool = option(True, "values", "do not clip finite float32 values to ±65504")
+    keep: str | Sequence[str] = option(
+        (),
+        "values",
+        "leave matching tensors as they are, such as 'lm_head.*'; repeatable",
+        metavar="PATTERN",
+    )
+    split: bool = option(True, "files", "write one self-contained file, of at most 2 GiB")
+    max_shard_size: int | str | None = option(
+        None,
+        "files",
+        "such as 5GB or 500MiB (default: 10GiB; for transformers-js, 2046MiB)",
+        metavar="SIZE",
+    )
+    size_threshold: int | str | None = option(
+        None, "files", "larger tensors go to shards (default: 1024)", metavar="SIZE"
+    )
+    naming: str = option(
+        "qefficient",
+        "files",
+        "qefficient (model_0.onnx.data, the default) or transformers-js (model.onnx_data)",
+        metavar="STYLE",
+    )
+    overwrite: bool = option(False, "files", "replace files that are in the way")
+    dry_run: bool = option(False, "files", "only show the plan and the disk needed")
+    max_memory: int | str | None = option(
+        None, "speed", "memory for buffers (default: 100MiB)", metavar="SIZE"
+    )
+    workers: int | None = option(
+        None,
+        "speed",
+        "threads for computing (default: one per core, up to 8)",
+        metavar="N",
+        type=int,
+    )
+    direct_io: bool = option(True, "speed", "read and write through the page cache")
+    trace: str | os.PathLike[str] | None = option(
+        None,
+        "speed",
+        "write a Chrome trace of every read, computation, write and wait",
+        metavar="FILE",
+    )

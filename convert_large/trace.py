@@ -98,7 +98,9 @@ class Trace(anyio.AsyncContextManagerMixin):
 
 
 async def traced(
-    path: Path | None, listeners: Iterable[Listener], job: Callable[[list[Listener]], Awaitable[T]]
+    path: str | os.PathLike[str] | None,
+    listeners: Iterable[Listener],
+    job: Callable[[list[Listener]], Awaitable[T]],
 ) -> T:
     """Run a job with the listeners and, given a path, a Trace as well."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from convert_large.pipeline.dtypes import Bytes
 from convert_large.pipeline.sizes import MIB, Size, parse_size, round_up
 
-DEFAULT_MEMORY = "64MiB"
+_DEFAULT_MEMORY = 100 * MIB
 _HUGE_PAGE = 2 * MIB
 
 
@@ -28,7 +28,8 @@ def aligned_buffer(size: int) -> Bytes:
 class BufferPool:
     """A memory budget. Pipelines in one event loop may share one."""
 
-    def __init__(self, max_memory: Size = DEFAULT_MEMORY) -> None:
+    def __init__(self, max_memory: Size | None = None) -> None:
+        max_memory = _DEFAULT_MEMORY if max_memory is None else max_memory
         self.limit = parse_size(max_memory, "--max-memory", minimum=1)
         self._allocated = 0
         self._idle: list[Bytes] = []

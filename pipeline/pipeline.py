@@ -12,7 +12,7 @@ from time import perf_counter
 import anyio
 
 from convert_large.pipeline.apply import noting
-from convert_large.pipeline.buffers import DEFAULT_MEMORY, BufferPool
+from convert_large.pipeline.buffers import BufferPool
 from convert_large.pipeline.errors import SettingsError
 from convert_large.pipeline.events import Ended, Listener, Notice
 from convert_large.pipeline.plan import Plan
@@ -36,7 +36,7 @@ class Pipeline:
     def __init__(
         self,
         *stages: Stage | ChunkFunction,
-        max_memory: Size | BufferPool = DEFAULT_MEMORY,
+        max_memory: Size | BufferPool | None = None,
         workers: int | None = None,
         listeners: Iterable[Listener] = (),
     ) -> None:

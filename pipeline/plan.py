@@ -22,7 +22,7 @@ from convert_large.pipeline.walk import Walk
 if TYPE_CHECKING:
     from convert_large.pipeline.stage import Stage
 
-CHUNK_SIZE = 4 * MIB
+CHUNK_SIZE = 8 * MIB
 MAX_READ_SIZE = 64 * KIB
 _HANDLE = "convert_large.handle"
 

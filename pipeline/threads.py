@@ -41,8 +41,8 @@ class Threads:
                 raise RuntimeError("a stage raised StopIteration") from error
 
         with anyio.CancelScope(shield=True):
-            result = await asyncio.get_running_loop().run_in_executor(self.executor, call)
-        return result
+            await (future := asyncio.get_running_loop().run_in_executor(self.executor, call))
+        return future.result()
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Await an async function, or run a plain one on a thread."""

@@ -17,12 +17,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parent
+PACKAGE = [SCRIPTS.parent / "convert_large" / part for part in ("", "pipeline", "stages")]
 OURS = "convert-large"
 COMMAND = str(Path(sys.executable).with_name(OURS))
 
 
 def ours(*flags):
-    return lambda model, out: [COMMAND, model, out, "--quiet", *flags]
+    return lambda model, out: [COMMAND, model, out, *flags]
 
 
 def peer(name):
@@ -82,7 +83,7 @@ def set_cache(folder, *, cold):
 def measure(command, out):
     """Return the seconds until the output is on disk, and the peak RSS in MiB."""
     start = time.perf_counter()
-    process = subprocess.Popen(command)
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -130,6 +131,8 @@ def main():
         parser.error(f"no such scenario: {', '.join(unknown)}")
     if shutil.disk_usage(args.scratch).free < 13e9:
         parser.error(f"{args.scratch} has less than 13 GB free")
+    # pip compiles what it installs; an editable install may not have been.
+    subprocess.run([sys.executable, "-m", "compileall", "-q", *PACKAGE], check=True)
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         for name in args.scenarios or SCENARIOS:
             run(name, SCENARIOS[name], Path(scratch), args.rounds)

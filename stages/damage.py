@@ -17,7 +17,7 @@ from convert_large.stages import checksums
 from convert_large.stages.manifest import FileEntry
 from convert_large.stages.reading import InputFile
 
-_READERS, _WINDOW = 6, 4 * MIB
+_READERS, _WINDOW = 4, 8 * MIB
 _REST = -1
 
 Piece = tuple[range, int]

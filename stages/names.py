@@ -1,10 +1,8 @@
 """The names of an output's files."""
 
 import re
-from typing import Literal
 
-Naming = Literal["qefficient", "transformers-js"]
-
+NAMINGS = ("qefficient", "transformers-js")
 MANIFEST_SUFFIX = ".manifest.json"
 
 
@@ -20,7 +18,7 @@ def staging_name(stem: str) -> str:
     return f".{stem}.partial"
 
 
-def shard_name(stem: str, index: int, naming: Naming) -> str:
+def shard_name(stem: str, index: int, naming: str) -> str:
     if naming == "transformers-js":
         return f"{stem}.onnx_data" + (f"_{index}" if index else "")
     return f"{stem}_{index}.onnx.data"

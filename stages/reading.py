@@ -6,12 +6,15 @@ import errno
 import io
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from convert_large.pipeline.dtypes import Bytes
 from convert_large.pipeline.sizes import KIB, PAGE, round_up
+from convert_large.stages import page_cache
+from convert_large.stages.page_cache import MAX_VECTORS, set_direct
 
 # Smaller reads gain more from the kernel's read-ahead than from skipping its cache.
 _SMALLEST_DIRECT_READ = 256 * KIB
@@ -31,11 +34,23 @@ class Stamp(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, changed)
 
 
+class Read(NamedTuple):
+    """Fill `memory[:size]` from `offset`. The rest of `memory` may be overwritten."""
+
+    memory: Bytes
+    offset: int
+    size: int
+
+    @property
+    def pages(self) -> range:
+        return range(self.offset // PAGE * PAGE, round_up(self.offset + self.size, PAGE))
+
+
 class InputFile:
     """An open file for one thread. Opening costs microseconds, so nobody keeps one for long."""
 
     def __init__(self, path: Path, *, direct_io: bool = True) -> None:
-        self._path, self._direct_io = path, direct_io
+        self._direct_io = direct_io
         self._file = io.FileIO(path)
 
     def __enter__(self) -> Self:
@@ -48,47 +63,67 @@ class InputFile:
         return Stamp.of(os.fstat(self._file.fileno()))
 
     def read_into(self, memory: Bytes, offset: int, size: int) -> None:
-        """Fill `memory[:size]`, or raise EOFError. The rest of `memory` may be overwritten."""
-        if self._direct_io and size >= _SMALLEST_DIRECT_READ and self._bypass(memory, offset, size):
-            return
-        self._file.seek(offset)
-        view = memory.data[:size]
+        self.read([Read(memory, offset, size)])
+
+    def read(self, reads: Iterable[Read]) -> None:
+        """Carry out the reads, or raise EOFError. The page cache is used, but not filled."""
+        fd = self._file.fileno()
+        for run in _runs(reads):
+            start, size = run[0].offset, sum(read.size for read in run)
+            is_large = size >= _SMALLEST_DIRECT_READ
+            cached = page_cache.holds(fd, start, size) if is_large else None
+            if is_large and not cached and self._direct_io and self._read_direct(run):
+                continue
+            for read in run:
+                self._read_buffered(read)
+            if cached is False:
+                page_cache.release(fd, start, size)
+
+    def _read_buffered(self, read: Read) -> None:
+        self._file.seek(read.offset)
+        view = read.memory.data[: read.size]
         while view:
             count = self._file.readinto(view)
             if not count:
                 raise EOFError
             view = view[count:]
 
-    def _bypass(self, memory: Bytes, offset: int, size: int) -> bool:
-        """Read past the page cache, unless it has the data already. Say whether that worked."""
-        if sys.platform != "linux":
+    def _read_direct(self, run: list[Read]) -> bool:
+        """Scatter the run's pages over the arrays with one call, and say whether that worked."""
+        pages = [read.pages for read in run]
+        fd = self._file.fileno()
+        if sys.platform != "linux" or any(len(r.pages) > r.memory.size for r in run):
             return False
-        skew = offset % PAGE
-        pages = round_up(skew + size, PAGE)
-        middle = round_up(offset + size // 2, PAGE)
-        if pages > memory.size or memory.ctypes.data % PAGE or self._is_cached(middle):
+        # A page that two tensors share is read for the first, and copied for the second.
+        shared = [0] + [before.stop - after.start for before, after in pairwise(pages)]
+        views = [r.memory.data[skip : len(r.pages)] for r, skip in zip(run, shared, strict=True)]
+        if not set_direct(fd, True):
             return False
         try:
-            with io.FileIO(self._path, opener=_open_direct) as direct:
-                if Stamp.of(os.fstat(direct.fileno())) != self.stamp():
-                    return False  # The path leads to another file by now.
-                count = os.preadv(direct.fileno(), [memory.data[:pages]], offset - skew)
+            count = os.preadv(fd, views, pages[0].start)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # No direct I/O here, or not at this alignment.
+            if error.errno != errno.EINVAL:  # The device wants a coarser alignment.
                 raise
-            self._direct_io, count = False, 0
-        # Asking about the page fetched it, which would mislead the next run.
-        os.posix_fadvise(self._file.fileno(), middle, PAGE, os.POSIX_FADV_DONTNEED)
-        if skew:
-            memory[:size] = memory[skew : skew + size]
-        return count >= skew + size
-
-    def _is_cached(self, offset: int) -> bool:
-        if sys.platform == "linux":
-            with suppress(OSError, AttributeError, NotImplementedError):
-                return bool(os.preadv(self._file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT))
-        return False
+            return False
+        finally:
+            set_direct(fd, False)
+        for (before, after), skip in zip(pairwise(run), shared[1:], strict=True):
+            after.memory[:skip] = before.memory[len(before.pages) - skip : len(before.pages)]
+        for memory, offset, size in run:
+            if skew := offset % PAGE:
+                memory[:size] = memory[skew : skew + size]
+        return pages[0].start + count >= run[-1].offset + run[-1].size
 
 
-def _open_direct(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_DIRECT", 0))
+def _runs(reads: Iterable[Read]) -> Iterator[list[Read]]:
+    """Group reads that follow each other in the file, with no whole page between them."""
+    run: list[Read] = []
+    end = 0
+    for read in reads:
+        if run and not (end <= read.offset < round_up(end, PAGE) + PAGE and len(run) < MAX_VECTORS):
+            yield run
+            run = []
+        run.append(read)
+        end = read.offset + read.size
+    if run:
+        yield run

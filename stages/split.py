@@ -1,7 +1,6 @@
 """Split: give each large tensor its address in a data file."""
 
 from collections.abc import Hashable
-from typing import get_args
 
 from convert_large.pipeline import Plan, SettingsError, Stage, Tensor
 from convert_large.pipeline.sizes import (
@@ -16,9 +15,9 @@ from convert_large.pipeline.sizes import (
 )
 from convert_large.pipeline.stage import Phase
 from convert_large.pipeline.tensor import Address
-from convert_large.stages.names import Naming, shard_name
+from convert_large.stages.names import NAMINGS, shard_name
 
-DEFAULT_THRESHOLD = 1024
+_DEFAULT_THRESHOLD = 1024
 _DEFAULT_SHARD_SIZE = 10 * GIB
 _BROWSER_BUFFER = 0x7FE00000  # Chrome's largest ArrayBuffer
 _BROWSER_FILES = 100  # transformers.js's MAX_EXTERNAL_DATA_CHUNKS
@@ -33,15 +32,15 @@ class Split(Stage):
     def __init__(
         self,
         max_shard_size: Size | None = None,
-        size_threshold: Size = DEFAULT_THRESHOLD,
-        naming: Naming = "qefficient",
+        size_threshold: Size | None = None,
+        naming: str = "qefficient",
     ) -> None:
-        if naming not in get_args(Naming):
-            raise SettingsError(
-                f"--naming must be {' or '.join(get_args(Naming))}, not {naming!r}."
-            )
+        if naming not in NAMINGS:
+            raise SettingsError(f"--naming must be {' or '.join(NAMINGS)}, not {naming!r}.")
         if max_shard_size is None:
             max_shard_size = _BROWSER_BUFFER if naming == "transformers-js" else _DEFAULT_SHARD_SIZE
+        if size_threshold is None:
+            size_threshold = _DEFAULT_THRESHOLD
         self._limit = parse_size(max_shard_size, "--max-shard-size", minimum=1)
         self._threshold = parse_size(size_threshold, "--size-threshold")
         self._naming = naming

@@ -15,13 +15,14 @@ from convert_large.batch.lists import read_list
 from convert_large.batch.side_files import CONFIG, copy_side_file
 from convert_large.batch.sources import Entry, find_entries
 from convert_large.blocking import blocking
-from convert_large.conversion import StrPath, convert_one
+from convert_large.conversion import StrPath, convert_one, middle_stages
 from convert_large.options import Options
 from convert_large.pipeline import (
     BufferPool,
     ConversionError,
     Ended,
     Event,
+    Pipeline,
     Queued,
     Report,
     SettingsError,
@@ -80,6 +81,8 @@ class _Batch:
     def __init__(self, output: Path, options: Options) -> None:
         self._output, self.options = output, options
         self._pool = BufferPool(options.max_memory)
+        # Bad options are one error, not one per model.
+        Pipeline(*middle_stages(options), workers=options.workers)
 
     async def run(
         self, sources: list[Path], lists: list[Path], listeners: list[Listener]

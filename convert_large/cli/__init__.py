@@ -1,5 +1,27 @@
 """The command line."""
 
-from convert_large.cli.commands import main
+import gc
+import os
+import sys
+from io import TextIOWrapper
 
-__all__ = ["main"]
+from convert_large.cli.arguments import parse
+
+
+def main() -> None:
+    """Run a command. Start-up and exit are most of a small conversion, so both are trimmed."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # Names come in every script.
+    arguments = parse(sys.argv[1:])
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin as numpy loads.
+    gc.disable()
+    try:
+        from convert_large.cli.commands import run
+    except KeyboardInterrupt:
+        sys.exit(130)
+    gc.freeze()
+    gc.enable()
+    code = run(arguments)
+    gc.freeze()
+    sys.exit(code)

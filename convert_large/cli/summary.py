@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
-from convert_large.batch import BatchItem, BatchReport
 from convert_large.cli.text import count, plain, say
 from convert_large.pipeline import ConversionError, Finding, Report
 from convert_large.pipeline.sizes import format_size
-from convert_large.verification import Verification
+
+if TYPE_CHECKING:
+    from convert_large.batch import BatchItem, BatchReport
+    from convert_large.verification import Verification
 
 _MAX_ROWS = 20
 

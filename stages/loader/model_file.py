@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -42,6 +43,8 @@ class ModelFile:
     def _without_weights(self) -> bytes:
         path = self.file.path
         with os_errors_as(ModelError, "read", path), path.open("rb") as file:
+            if sys.platform == "linux":  # Reading ahead would fetch the weights that this skips.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             pieces = wire.swap_payloads(
                 file, self.file.stamp.size, lambda field, span: self._payloads.add((field, span))
             )

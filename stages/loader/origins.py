@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from onnx import TensorProto
@@ -16,7 +17,7 @@ from onnx import TensorProto
 from convert_large.pipeline import Chunk, ModelError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.place import Place
-from convert_large.stages.reading import InputFile, Stamp
+from convert_large.stages.reading import InputFile, Read, Stamp
 
 
 class SourceFile:
@@ -72,8 +73,9 @@ class Extent:
     offset: int
     length: int
 
-    def read(self, opened: InputFile, chunk: Chunk) -> None:
-        opened.read_into(chunk.memory, self.offset + chunk.byte_start, chunk.nbytes)
+    @classmethod
+    def read(cls, opened: InputFile, chunks: Iterable[tuple[Self, Chunk]]) -> None:
+        opened.read(Read(c.memory, at.offset + c.byte_start, c.nbytes) for at, c in chunks)
 
 
 class LastTensor:
@@ -97,10 +99,11 @@ class InMemory:
 
     proto: TensorProto
     cache: LastTensor
-    file: None = None
 
-    def read(self, opened: object, chunk: Chunk) -> None:
-        raw = self.cache.raw(self.proto)
-        if len(raw) != chunk.tensor.nbytes:
-            raise ModelError(f"tensor {chunk.tensor.name!r} changed during the conversion.")
-        chunk.data[:] = np.frombuffer(raw, np.uint8, chunk.nbytes, chunk.byte_start)
+    @classmethod
+    def read(cls, opened: None, chunks: Iterable[tuple[Self, Chunk]]) -> None:
+        for origin, chunk in chunks:
+            raw = origin.cache.raw(origin.proto)
+            if len(raw) != chunk.tensor.nbytes:
+                raise ModelError(f"tensor {chunk.tensor.name!r} changed during the conversion.")
+            chunk.data[:] = np.frombuffer(raw, np.uint8, chunk.nbytes, chunk.byte_start)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from onnx import ModelProto, TensorProto
 
-from convert_large.pipeline import Chunk, ModelError, Plan, Run, SettingsError, Source, Tensor
+from convert_large.pipeline import Chunk, Plan, Run, SettingsError, Source, Tensor
 from convert_large.pipeline.plan import CHUNK_SIZE
 from convert_large.pipeline.sizes import PAGE, Size, parse_size
 from convert_large.stages import checksums
@@ -79,14 +81,9 @@ class Loader(Source):
             }
 
     def process_batch(self, chunks: Sequence[Chunk]) -> None:
-        for file, group in groupby(chunks, lambda chunk: _origin(chunk).file):
-            if file is None:
-                for chunk in group:
-                    _origin(chunk).read(None, chunk)  # type: ignore[arg-type]
-                continue
-            with file.open(direct_io=self._direct_io) as opened:
-                for chunk in group:
-                    _origin(chunk).read(opened, chunk)
+        for (kind, file), group in groupby(chunks, _kind_and_file):
+            with file.open(direct_io=self._direct_io) if file else nullcontext() as opened:
+                kind.read(opened, [(chunk.tensor.origin, chunk) for chunk in group])
 
     def finish(self, run: Run) -> None:
         # A file that changed after its last read would leave the output half old and half new.
@@ -94,7 +91,6 @@ class Loader(Source):
             file.check_unchanged()
 
 
-def _origin(chunk: Chunk) -> Extent | InMemory:
-    if not isinstance(origin := chunk.tensor.origin, Extent | InMemory):
-        raise ModelError(f"tensor {chunk.tensor.name!r} does not come from this Loader.")
-    return origin
+def _kind_and_file(chunk: Chunk) -> tuple[Any, SourceFile | None]:
+    origin = chunk.tensor.origin
+    return type(origin), origin.file if isinstance(origin, Extent) else None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -40,7 +42,12 @@ class Varints(Extent):
             raise wrong_size(tensor, firsts[-1] * dtypes.entry_bits(tensor.data_type) // 8)
         return cls(file, span.start, len(span), tuple(offsets), tuple(firsts))
 
-    def read(self, opened: InputFile, chunk: Chunk) -> None:
+    @classmethod
+    def read(cls, opened: InputFile, chunks: Iterable[tuple[Self, Chunk]]) -> None:
+        for varints, chunk in chunks:
+            varints._read_chunk(opened, chunk)
+
+    def _read_chunk(self, opened: InputFile, chunk: Chunk) -> None:
         tensor = chunk.tensor
         first, stop = _entries(tensor, chunk.start), _entries(tensor, chunk.stop)
         entries = np.empty(stop - first, f"u{max(dtypes.entry_bits(tensor.data_type) // 8, 1)}")

@@ -12,15 +12,14 @@ from pathlib import Path
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB, PAGE, round_up
+from convert_large.stages.page_cache import MAX_VECTORS, UNSUPPORTED, release, set_direct
 
-if sys.platform != "win32":
+if sys.platform == "darwin":
     import fcntl
 
 _FLAGS = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
-_MAX_VECTORS = 1024  # IOV_MAX
 # Bounds how long a sync can take, and so what a kill loses and how long Ctrl-C waits.
-_MAX_UNSYNCED = 256 * MIB
+_MAX_UNSYNCED = 64 * MIB
 
 
 class OutputFile:
@@ -75,18 +74,19 @@ class OutputFile:
     def _open(self, *, reserve: bool = True) -> int:
         if self._fd is None:
             self._fd = os.open(self.path, _FLAGS, 0o666)
-            self._direct = self._direct and reserve and _set_direct(self._fd, True)
+            self._direct = self._direct and reserve and set_direct(self._fd, True)
             if self._direct:
                 _reserve(self._fd, round_up(self.size, PAGE))
         return self._fd
 
     def _write_direct(self, fd: int, offset: int, parts: list[memoryview]) -> int:
         try:
-            return os.pwritev(fd, parts[:_MAX_VECTORS], offset)
+            if sys.platform == "linux":
+                return os.pwritev(fd, parts[:MAX_VECTORS], offset)
         except OSError as error:
             if error.errno != errno.EINVAL:  # Blocks are larger here, or a write fell short.
                 raise
-        self._direct = _set_direct(fd, False)
+        self._direct = set_direct(fd, False)
         return 0
 
     def _write_buffered(self, fd: int, offset: int, part: memoryview) -> int:
@@ -97,8 +97,9 @@ class OutputFile:
             self._unsynced += count
             if self._unsynced > _MAX_UNSYNCED:
                 self._sync()
-            elif sys.platform == "linux" and count >= MIB:
-                os.posix_fadvise(fd, offset, count, os.POSIX_FADV_DONTNEED)  # Starts writeback.
+                release(fd, 0, 0)
+            elif count >= MIB:
+                release(fd, offset, count)
         return count
 
     def _sync(self) -> None:
@@ -114,19 +115,6 @@ class OutputFile:
             self._unsynced = 0
 
 
-def _set_direct(fd: int, on: bool) -> bool:
-    """Return whether the file now bypasses the page cache."""
-    if sys.platform != "linux":
-        return False
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if on else 0)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-        return False
-    return on
-
-
 def _reserve(fd: int, size: int) -> None:
     """Direct writes run in parallel only into space that is allocated."""
     if sys.platform == "linux":
@@ -134,7 +122,7 @@ def _reserve(fd: int, size: int) -> None:
             # Where glibc would emulate this with a write per block, O_DIRECT makes it fail.
             os.posix_fallocate(fd, 0, size)
         except OSError as error:
-            if error.errno not in (*_UNSUPPORTED, errno.EBADF):
+            if error.errno not in (*UNSUPPORTED, errno.EBADF):
                 raise
 
 
@@ -144,7 +132,7 @@ def sync(fd: int) -> None:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache there.
             return
         except OSError as error:
-            if error.errno not in (*_UNSUPPORTED, errno.ENOTTY):
+            if error.errno not in (*UNSUPPORTED, errno.ENOTTY):
                 raise
     os.fsync(fd)
 
@@ -158,7 +146,7 @@ def sync_folder(path: Path) -> None:
         try:
             sync(fd)
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in UNSUPPORTED:
                 raise
         finally:
             os.close(fd)

@@ -1,0 +1,35 @@
+"""The names that `convert_large` exports."""
+
+from convert_large.batch import BatchItem, BatchReport, convert_batch, convert_batch_sync
+from convert_large.conversion import convert, convert_sync
+from convert_large.options import Options
+from convert_large.pipeline import (
+    ConversionError,
+    ModelError,
+    OutputError,
+    Report,
+    SettingsError,
+    StageError,
+)
+from convert_large.trace import Trace
+from convert_large.verification import Verification, verify, verify_sync
+
+__all__ = [
+    "BatchItem",
+    "BatchReport",
+    "ConversionError",
+    "ModelError",
+    "Options",
+    "OutputError",
+    "Report",
+    "SettingsError",
+    "StageError",
+    "Trace",
+    "Verification",
+    "convert",
+    "convert_batch",
+    "convert_batch_sync",
+    "convert_sync",
+    "verify",
+    "verify_sync",
+]

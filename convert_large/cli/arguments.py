@@ -1,0 +1,85 @@
+"""The commands' flags. This imports nothing heavy, so that `--help` answers at once."""
+
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from dataclasses import fields
+from typing import Any
+
+from convert_large import __version__
+from convert_large.options import Options
+
+_OTHER_COMMANDS = """\
+other commands, each with its own --help:
+  convert-large batch SOURCE... OUT   convert many models and folders
+  convert-large verify OUT            check converted models against their manifests
+"""
+
+
+def parse(words: list[str]) -> Namespace:
+    """Return the command's name, its own arguments and, as `options`, the fields of Options."""
+    command = words[0] if words and words[0] in _COMMANDS else ""
+    parser = ArgumentParser(
+        f"convert-large {command}".strip(),
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _COMMANDS[command](parser)
+    display = parser.add_argument_group("display")
+    display.add_argument("-q", "--quiet", action="store_true", help="print nothing but errors")
+    display.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--version", action="version", version=f"convert-large {__version__}")
+    arguments = parser.parse_intermixed_args(words[bool(command) :])
+    arguments.command = command or "convert"
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
+    arguments.options = {name: value for name, value in given.items() if value is not None}
+    return arguments
+
+
+def _convert(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s SOURCE OUT [options]"
+    parser.description = (
+        "Convert an ONNX model of any size. After an interruption, the same command resumes."
+    )
+    parser.epilog = _OTHER_COMMANDS
+    parser.add_argument("source", metavar="SOURCE", help="the .onnx file")
+    parser.add_argument("out", metavar="OUT", help="a folder, or a path that ends in .onnx")
+    _add_options(parser)
+
+
+def _batch(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s SOURCE... OUT [options]"
+    parser.description = "Convert many models. Running it again does only what is left."
+    parser.add_argument(
+        "paths", metavar="SOURCE... OUT", nargs="+", help="model files or folders, then the output"
+    )
+    parser.add_argument(
+        "--from-file",
+        metavar="LIST",
+        action="append",
+        default=[],
+        help="a text file with more sources, one path a line; repeatable",
+    )
+    _add_options(parser)
+
+
+def _verify(parser: ArgumentParser) -> None:
+    parser.description = "Check converted models against their manifests."
+    parser.add_argument("out", metavar="OUT", help="a folder and its sub-folders, or a model")
+
+
+def _add_options(parser: ArgumentParser) -> None:
+    groups: dict[str, Any] = {}
+    for field in fields(Options):
+        title, flag = field.metadata["group"], dict(field.metadata["flag"])
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        name = field.name.replace("_", "-")
+        if field.default is True:
+            name, flag["action"] = f"no-{name}", "store_false"
+        elif field.default is False:
+            flag["action"] = "store_true"
+        elif field.default == ():
+            flag["action"] = "append"
+        groups[title].add_argument(f"--{name}", dest=field.name, default=None, **flag)
+
+
+_COMMANDS = {"": _convert, "batch": _batch, "verify": _verify}

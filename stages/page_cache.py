@@ -1,0 +1,48 @@
+"""Keep a huge job out of the page cache, which spares a copy and everyone else's cached files.
+
+All of it is for Linux, and does nothing elsewhere.
+"""
+
+import ctypes
+import errno
+import os
+import sys
+from mmap import PAGESIZE
+
+if sys.platform == "linux":
+    import fcntl
+
+    _syscall = ctypes.CDLL(None).syscall
+
+MAX_VECTORS = 1024  # IOV_MAX
+UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_CACHESTAT = 451  # The same on every architecture but Alpha and MIPS.
+
+
+def set_direct(fd: int, on: bool) -> bool:
+    """Return whether the file now bypasses the page cache. Not every file system can."""
+    if sys.platform != "linux":
+        return False
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if on else 0)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return False
+    return on
+
+
+def holds(fd: int, offset: int, length: int) -> bool | None:
+    """Say whether most of a range is cached, or None if the kernel does not tell (before 6.5)."""
+    if sys.platform != "linux":
+        return None
+    span, counts = (ctypes.c_uint64 * 2)(offset, length), (ctypes.c_uint64 * 5)()
+    if _syscall(ctypes.c_long(_CACHESTAT), ctypes.c_long(fd), span, counts, ctypes.c_long(0)):
+        return None
+    return int(counts[0]) * PAGESIZE * 2 > length
+
+
+def release(fd: int, offset: int, length: int) -> None:
+    """Start writing back the dirty pages in a range, and drop the clean ones."""
+    if sys.platform == "linux":
+        os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)
