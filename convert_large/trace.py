@@ -65,13 +65,17 @@ class Trace(anyio.AsyncContextManagerMixin):
     async def _write(self, threads: Threads, closing: anyio.Event) -> None:
         # Shielded, since the trace of a failed or interrupted run is the interesting one.
         with anyio.CancelScope(shield=True), os_errors_as(OutputError, "write", self._path):
-            async with aiofiles.open(self._path, "ab", executor=threads.executor) as file:
+            # `async with` would close it on the loop's own threads, which then linger.
+            file = await aiofiles.open(self._path, "ab", executor=threads.executor)
+            try:
                 while self._spans or not closing.is_set():
                     with anyio.move_on_after(_FLUSH_SECONDS):
                         await closing.wait()
                     spans, self._spans = self._spans, []
                     await file.write(await threads.run(self._encode, spans))
                 await file.write(_TAIL.encode())
+            finally:
+                await file.close()
 
     def _encode(self, spans: list[Span]) -> bytes:
         is_first = not self._ids

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from onnx import FunctionProto, TensorProto
 
+from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Parameter, Scope, Value, Walk
 
 Slots = Mapping[str, Container[int]]
@@ -35,6 +36,7 @@ _SHAPES: Slots = {
     ),
     **_slots("Pad STFT", (1, 3)),
     **_slots("BeamSearch WhisperBeamSearch GreedySearch Sampling", (1, 2, 3, 4)),
+    "If": (0,),
     "OneHot": (0, 1),
     "MatMulFpQ4": (2,),
     "GroupQueryAttention": (6,),
@@ -118,6 +120,16 @@ def mark_uses(walk: Walk) -> None:
         trace.follow(parameter, node.op)
     for place, fed in walk.places:
         place.inline |= fed in trace.reached
+    _keep_lookalikes_inline([place for place, _ in walk.places])
+
+
+def _keep_lookalikes_inline(places: list[Place]) -> None:
+    """onnxruntime merges equal constants of a few values, so a shape may end up as any of them."""
+    shape_types = {TensorProto.INT32, TensorProto.INT64}
+    shape_types |= {place.proto.data_type for place in places if place.inline and place.formula}
+    for place in places:
+        if place.proto.data_type in shape_types and math.prod(place.describe()[1]) <= _A_FEW:
+            place.inline = True
 
 
 def _makes_integers(cast: Node) -> bool:

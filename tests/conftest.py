@@ -1,0 +1,24 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.models import layered, save
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A model of about 1.5 MB, with outliers, in external data."""
+    return save(layered(), tmp_path / "source" / "model.onnx")

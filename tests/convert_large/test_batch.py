@@ -1,0 +1,146 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from convert_large import SettingsError, convert_batch
+from tests import reference
+from tests.models import contents, layered, save
+
+CONFIG = {"model_type": "t5", "transformers.js_config": {"kv_cache_dtype": "float16"}}
+
+
+def small(path, seed=0):
+    return save(layered(layers=2, width=40, seed=seed), path)
+
+
+def models_in(folder):
+    return sorted(name for name in contents(folder) if name.endswith(".onnx"))
+
+
+@pytest.fixture
+def export(tmp_path):
+    folder = tmp_path / "export"
+    small(folder / "onnx/encoder_model.onnx", 1)
+    small(folder / "onnx/decoder_model.onnx", 2)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    for name in ("tokenizer.json", "spiece.model", "model.safetensors", ".gitattributes"):
+        (folder / name).write_text(name)
+    return folder
+
+
+async def test_folder_is_mirrored_with_its_config_and_tokenizer(export, out):
+    assert (await convert_batch(export, out)).ok
+    for name in ("onnx/encoder_model.onnx", "onnx/decoder_model.onnx"):
+        reference.assert_converted(export / name, out / name)
+    copied = {name: data for name, data in contents(out).items() if "/" not in name}
+    assert copied == {
+        n: (export / n).read_bytes() for n in ("config.json", "spiece.model", "tokenizer.json")
+    }
+
+
+async def test_bad_model_stops_nothing_and_a_rerun_does_only_what_is_left(export, out):
+    decoder = export / "onnx/decoder_model.onnx"
+    decoder.write_bytes(b"")
+    options = {"naming": "transformers-js", "max_shard_size": 7000}
+    first = await convert_batch(export, out, **options)
+    assert [(item.source, "empty" in str(item.error)) for item in first.failed] == [(decoder, True)]
+
+    small(decoder)
+    second = await convert_batch(export, out, **options)
+    assert second.ok
+    assert [item.report.effort.up_to_date for item in second.models] == [False, True]
+    assert json.loads((out / "config.json").read_text())["transformers.js_config"] == {
+        "kv_cache_dtype": "float16",
+        "use_external_data_format": {"encoder_model.onnx": 2, "decoder_model.onnx": 2},
+    }
+    assert (out / "onnx/decoder_model.onnx_data_1").exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "sources", "expected"),
+    [
+        ("a/m b/m c/n", "a/m.onnx b/m.onnx c/n.onnx a/m.onnx", "a/m b/m n"),
+        ("a/x/m b/x/m", "a/x/m.onnx b/x/m.onnx", "a/x/m b/x/m"),
+        ("a/x/m b/x/m", "a/x b/x", "a/x/m b/x/m"),
+        ("a/m b/M", "a/m.onnx b/M.onnx", "a/m b/M"),
+        ("a/m b/a/m c/m", "a b/a/m.onnx c/m.onnx", None),
+    ],
+)
+async def test_namesakes_never_overwrite_each_other(files, sources, expected, tmp_path, out):
+    for seed, name in enumerate(files.split()):
+        small(tmp_path / f"{name}.onnx", seed)
+    batch = await convert_batch([tmp_path / name for name in sources.split()], out, overwrite=True)
+    assert len(models_in(out)) == len(batch.models) == len(files.split())
+    if expected:
+        assert models_in(out) == [f"{name}.onnx" for name in expected.split()]
+    for item in batch.models:
+        reference.assert_converted(item.source, item.target)
+
+
+async def test_output_inside_the_source_folder_is_not_a_source(export):
+    for _ in range(2):
+        assert len((await convert_batch(export, export / "converted")).models) == 2
+
+
+async def test_batch_never_replaces_any_of_its_sources(export, tmp_path):
+    other = small(tmp_path / "out/encoder_model.onnx", 5)
+    before = contents(tmp_path)
+    assert not (await convert_batch(export, export, overwrite=True, naming="transformers-js")).ok
+    assert not (await convert_batch([export / "onnx", other], export, overwrite=True)).ok
+    assert before.items() <= contents(tmp_path).items()
+
+
+async def test_side_file_that_links_to_a_private_file_is_not_copied(export, out, tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    (export / "vocab.txt").symlink_to(tmp_path / "secret")
+    (failure,) = (await convert_batch(export, out)).failed
+    assert failure.source.name == "vocab.txt"
+    assert "vocab.txt" not in contents(out)
+
+
+async def test_hub_snapshot_converts_with_its_linked_files(export, out, tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    for index, name in enumerate(contents(export)):
+        (export / name).symlink_to((export / name).replace(blobs / str(index)))
+    assert (await convert_batch(export, out)).ok
+    assert json.loads((out / "config.json").read_text()) == CONFIG
+
+
+async def test_users_own_config_in_the_output_needs_overwrite(export, out):
+    out.mkdir()
+    (out / "config.json").write_text("mine")
+    assert not (await convert_batch(export, out)).ok
+    assert (out / "config.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a b.onnx\nsub/é.onnx",
+        "\ufeffa b.onnx\r\n\r\nsub/é.onnx\r\n",
+        '# models\n  "a b.onnx"  \n\t\n./sub/é.onnx\t\n',
+        "'a b.onnx'\r~/sub/é.onnx\r",
+    ],
+)
+async def test_lists_as_people_save_them(text, tmp_path, out, monkeypatch):
+    small(tmp_path / "a b.onnx")
+    small(tmp_path / "sub/é.onnx")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "list.txt").write_bytes(text.encode())
+    assert (await convert_batch([], out, from_file=tmp_path / "list.txt")).ok
+    assert models_in(out) == ["a b.onnx", "é.onnx"]
+
+
+async def test_doubtful_lists_are_refused_with_the_cause(tmp_path, out, monkeypatch):
+    small(tmp_path / "m.onnx")
+    small(tmp_path / "lists/m.onnx")
+    monkeypatch.chdir(tmp_path)
+    for encoding, cause in [
+        ("utf-8", "line 1.*ambiguous"),
+        ("utf-16", "UTF-8"),
+        ("utf-16-le", "UTF-8"),
+    ]:
+        Path("lists/all.txt").write_text("m.onnx", encoding)
+        with pytest.raises(SettingsError, match=cause):
+            await convert_batch([], out, from_file="lists/all.txt")

@@ -1,0 +1,86 @@
+"""Every awkward model converts to the reference, and every broken one is refused."""
+
+import numpy as np
+import onnx
+import pytest
+
+from convert_large import ModelError, convert, verify
+from tests import reference
+from tests.cases import INVALID, VALID, write_case
+from tests.models import contents
+
+SETTINGS = {
+    "default": {},
+    "everything out": {"size_threshold": 0, "max_shard_size": "10kB"},
+    "one file": {"split": False},
+    "browser, buffered": {"naming": "transformers-js", "clip": False, "direct_io": False},
+}
+STAYS_INLINE = {"large_shape_input", "strings", "sparse_inline", "sparse_external"}
+
+
+def test_all_cases_are_registered():
+    assert (len(VALID), len(INVALID)) == (44, 19)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("name", VALID)
+async def test_valid_case_matches_the_reference_and_runs(name, settings, tmp_path, out):
+    source, options = write_case(tmp_path / "cases", name), SETTINGS[settings]
+    before = contents(tmp_path / "cases")
+    report = await convert(source, out, **options)
+
+    clip = options.get("clip", True)
+    reference.assert_converted(source, report.model, clip)
+    assert contents(tmp_path / "cases") == before
+    assert (await verify(out)).ok
+    assert {file.path.name: file.size for file in report.files} == {
+        name: len(data) for name, data in contents(out).items() if name != "model.manifest.json"
+    }
+    if (inputs := source.with_name("inputs.npz")).exists():
+        feeds = dict(np.load(inputs))
+        expected = reference.session(reference.normalised(source, clip)).run(None, feeds)
+        np.testing.assert_equal(reference.session(report.model).run(None, feeds), expected)
+
+
+@pytest.mark.parametrize("name", VALID)
+async def test_large_tensors_move_out_aligned_and_pass_the_checker(name, tmp_path, out):
+    source = write_case(tmp_path, name)
+    report = await convert(source, out)
+
+    for tensor in reference.tensors(onnx.load(report.model, load_external_data=False)):
+        if entries := reference.reference_of(tensor):
+            assert list(entries) == ["location", "offset", "length"]
+            length = int(entries["length"])
+            assert length > 1024
+            assert int(entries["offset"]) % (65536 if length >= 2**20 else 4096) == 0
+        elif name not in STAYS_INLINE:
+            assert len(reference.raw_bytes(tensor, out)) <= 1024
+    if passes_checker(reference.normalised(source)):
+        onnx.checker.check_model(report.model, full_check=True)
+
+
+def passes_checker(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", [name for name in VALID if not name.startswith("hub_cache")])
+async def test_model_proto_converts_like_its_file_and_is_not_modified(name, tmp_path, out):
+    source = write_case(tmp_path, name)
+    model = onnx.ModelProto.FromString(source.read_bytes())
+    before = model.SerializeToString()
+    report = await convert(model, out, base_dir=source.parent)
+
+    assert model.SerializeToString() == before
+    reference.assert_converted(source, report.model)
+
+
+@pytest.mark.parametrize("name", INVALID)
+async def test_broken_case_is_refused_before_anything_is_written(name, tmp_path, out):
+    with pytest.raises(ModelError) as refusal:
+        await convert(write_case(tmp_path, name), out)
+    assert INVALID[name][1] in str(refusal.value).replace(str(tmp_path), "").lower()
+    assert not out.exists()

@@ -1,0 +1,113 @@
+"""Seeded random models and settings."""
+
+import asyncio
+import random
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from convert_large import ConversionError, convert_sync, verify_sync
+from convert_large.pipeline import Chunk, Map, Pipeline
+from convert_large.stages import Clip, Loader, Split, Writer
+from tests import reference
+from tests.cases import write_case
+from tests.cases.building import typed
+from tests.models import contents, holding, save
+
+TYPES = [
+    np.float32,
+    np.float32,
+    np.float16,
+    np.int8,
+    np.int64,
+    ml_dtypes.int4,
+    ml_dtypes.float6_e2m3fn,
+]
+TENSORS = st.lists(st.tuples(st.sampled_from(TYPES), st.integers(0, 150_000)), max_size=8)
+
+
+def random_model(tensors, seed, layout):
+    generator = np.random.default_rng(seed)
+    arrays = {}
+    for index, (dtype, size) in enumerate(tensors):
+        if dtype is np.float32 and layout != "typed":  # Every bit pattern, NaNs included.
+            arrays[f"t{index}"] = np.frombuffer(generator.bytes(4 * size), dtype)
+        else:
+            arrays[f"t{index}"] = generator.integers(-7, 8, size).astype(np.float32).astype(dtype)
+    model = holding(arrays)
+    if layout == "typed":
+        for proto, array in zip(model.graph.initializer, arrays.values(), strict=True):
+            proto.CopyFrom(typed(proto.name, array))
+    return model
+
+
+@settings(max_examples=40)
+@given(
+    TENSORS,
+    st.integers(0, 2**32),
+    st.sampled_from(["external", "inline", "typed"]),
+    st.none() | st.tuples(st.integers(1, 900_000), st.integers(0, 20_000)),
+    st.sampled_from([4096, 50_000, 300_000]),
+)
+def test_bytes_are_right_whatever_the_workers_memory_and_timing(
+    tensors, seed, layout, split, chunk
+):
+    chance = random.Random(seed)
+    jitter = Map(lambda _: time.sleep(chance.random() ** 8 / 500), identity=1, concurrency=None)
+    with tempfile.TemporaryDirectory() as folder:
+        model = random_model(tensors, seed, layout)
+        source = save(model, Path(folder, "model.onnx"), external=layout == "external")
+        outputs = []
+        for workers, memory, direct_io in [(1, 320_000, True), (7, "8MB", False)]:
+            out = Path(folder, str(workers))
+            loader = Loader(source, chunk_size=chunk, direct_io=direct_io)
+            stages = [loader, Clip(), jitter, *[Split(*split or ())] * bool(split)]
+            writer = Writer(out, direct_io=direct_io)
+            report = asyncio.run(
+                Pipeline(*stages, writer, workers=workers, max_memory=memory).run()
+            )
+            outputs.append(contents(out))
+        assert outputs[0] == outputs[1]
+        reference.assert_converted(source, report.model)
+        assert verify_sync(out).ok
+        for shard in report.files[1:]:
+            assert shard.size <= split[0] or shard.tensors == 1
+
+
+@given(st.integers(0, 2**32), st.integers(1, 200), st.sampled_from([0x7F800001, 0x7FC00000]))
+def test_no_nan_hides_an_outlier(seed, size, nan):
+    generator = np.random.default_rng(seed)
+    values = generator.standard_normal(size, np.float32)
+    values[generator.integers(size)] = generator.choice([-7e4, 7e4])
+    values.view(np.uint32)[generator.integers(size, size=2)] = nan
+    Clip().process(chunk := Chunk.of(values))
+    assert chunk.values.tobytes() == reference.clipped(values).tobytes()
+
+
+def test_damaged_files_convert_or_get_a_clean_error(tmp_path):
+    chance, refused = random.Random(0), 0
+    for name in ("loop_with_nested_if", "function_attributes", "sparse_external", "one_data_file"):
+        source = write_case(tmp_path, name)
+        original = source.read_bytes()
+        # Aim at the structure, which is whatever does not look like float data.
+        structure = [i for i in range(len(original)) if max(original[i : i + 12]) < 0x80]
+        for _ in range(100):
+            damaged = bytearray(original)
+            for _ in range(chance.randint(1, 3)):
+                damaged[max(chance.choice(structure) - chance.randrange(4), 0)] = chance.randrange(
+                    256
+                )
+            source.write_bytes(damaged)
+            refused += 1
+            with suppress(ConversionError):
+                report = convert_sync(source, tmp_path / "out", overwrite=True, keep="w")
+                onnx.load(report.model, load_external_data=False)
+                refused -= 1
+    assert 50 < refused < 390
