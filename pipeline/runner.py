@@ -25,7 +25,7 @@ from convert_large.pipeline.threads import task_group
 Inbox = MemoryObjectReceiveStream[Batch]
 Outbox = MemoryObjectSendStream[Batch]
 
-_QUEUE_LENGTH = 4
+_QUEUE_LENGTH = 2
 _ACTIVITIES = {Phase.SOURCE: "read", Phase.SINK: "write"}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import onnx
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from convert_large import ConversionError, convert_sync, verify_sync
@@ -48,7 +48,8 @@ def random_model(tensors, seed, layout):
     return model
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
+@example([(np.float32, n) for n in (70_001, 999, 40_003, 5000)], 1, "inline", (10**6, 0), 50_000)
 @given(
     TENSORS,
     st.integers(0, 2**32),

@@ -47,7 +47,7 @@ def _show_findings(console: Console, report: Report) -> None:
         say(console, (f"{action.capitalize()} {count(len(findings), 'tensor')}:", "bold"))
         _table(console, ("Tensor", ">Values", ">Largest"), [_cells(f) for f in findings])
     if not report.changed:
-        say(console, "No value was out of range." if not report.left_alone else "No value changed.")
+        say(console, "No value changed.")
     if report.left_alone:
         say(console, ("Left alone, although beyond the range of FP16:", "bold yellow"))
         rows = [(*_cells(finding), finding.reason) for finding in report.left_alone]

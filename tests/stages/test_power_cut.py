@@ -101,21 +101,29 @@ class ForgetfulDisk:
         return image
 
 
-def job(source, out):
-    stages = Loader(source, chunk_size="16KiB"), Clip(), Split("90kB"), Writer(out, overwrite=True)
+def job(source, out, overwrite):
+    stages = (
+        Loader(source, chunk_size="16KiB"),
+        Clip(),
+        Split("90kB"),
+        Writer(out, overwrite=overwrite),
+    )
     return Pipeline(*stages, max_memory="64KiB").run()
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
 async def test_power_cut_at_any_moment_loses_no_model_and_resumes_exactly(
-    tmp_path, out, monkeypatch
+    overwrite, tmp_path, out, monkeypatch
 ):
     source = save(layered(layers=3, width=100), tmp_path / "model.onnx")
-    await convert(source, out, max_shard_size="50kB", clip=False)
+    out.mkdir()
+    if overwrite:
+        await convert(source, out, max_shard_size="50kB", clip=False)
     old = contents(out)
     with monkeypatch.context() as patches:
         patches.setattr(draft, "CHECKPOINT_SECONDS", 0)
         disk = ForgetfulDisk(out, patches)
-        await job(source, out)
+        await job(source, out, overwrite)
     for handle in disk.handles.values():
         handle.close()
     new, resumed = contents(out), 0
@@ -133,7 +141,7 @@ async def test_power_cut_at_any_moment_loses_no_model_and_resumes_exactly(
             os.utime(folder / path, ns=(modified, modified))
         present = contents(folder)
         if "model.onnx" in present:
-            assert old.items() <= present.items() or new.items() <= present.items()
-        resumed += (await job(source, folder)).effort.bytes_resumed > 0
+            assert any(files and files.items() <= present.items() for files in (old, new))
+        resumed += (await job(source, folder, overwrite)).effort.bytes_resumed > 0
         assert contents(folder) == new
     assert resumed > 20
