@@ -1,0 +1,79 @@
+"""The scripts and the docs' examples do what they say."""
+
+import ast
+import inspect
+import json
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from convert_large import Options, verify
+from tests import reference
+from tests.models import arrays_of, layered, save
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
+
+
+def script(name, *arguments, **options):
+    command = [sys.executable, ROOT / "scripts" / name, *arguments]
+    return subprocess.check_output(command, text=True, **options)
+
+
+def test_demo(tmp_path):
+    assert "Intact: 1 model" in script("demo.py", cwd=tmp_path)
+    reference.assert_converted(tmp_path / "demo/llama/model.onnx", tmp_path / "demo/out/model.onnx")
+
+
+def test_custom_stage(source, out):
+    script("example_stage.py", source, out)
+    weight = arrays_of(source)["w1"]
+    expected = np.where(abs(weight) < 1e-3, 0, weight)
+    np.testing.assert_equal(arrays_of(out / "model.onnx")["w1"], expected)
+
+
+def test_custom_sink(source, tmp_path):
+    script("example_sink.py", source, tmp_path / "pack")
+    offset = json.loads((tmp_path / "pack.json").read_text())["w2"]
+    packed = np.fromfile(tmp_path / "pack", np.float32, 250 * 250, offset=offset)
+    np.testing.assert_equal(packed, reference.clipped(arrays_of(source)["w2"]).ravel())
+
+
+def test_resumable_batch(source, out):
+    assert "read 1506020 bytes" in script("example_batch.py", source, out)
+    assert "read 0 bytes" in script("example_batch.py", source, out)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if PYTHON_BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+async def test_python_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in ("model.onnx", "export/encoder.onnx"):
+        save(layered(), tmp_path / path)
+    np.savez("x.npz", x=np.random.default_rng(0).standard_normal((4, 250), np.float32) / 1e4)
+    names = {}
+    for block in PYTHON_BLOCK.findall(page.read_text("utf-8")):
+        result = eval(compile(block, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+        if inspect.iscoroutine(result):
+            await result
+    for manifest in tmp_path.rglob("*.manifest.json"):
+        (model,) = (result := await verify(manifest)).models
+        assert result.ok
+        onnx.checker.check_model(model, full_check=True)
+
+
+def test_every_option_is_documented_and_every_link_leads_somewhere():
+    manual = (ROOT / "docs/converting.md").read_text("utf-8")
+    for field in fields(Options):
+        assert re.search(rf"--(no-)?{field.name.replace('_', '-')}\b", manual)
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
