@@ -1,6 +1,7 @@
 """The names that `convert_large` exports."""
 
 from convert_large.batch import BatchItem, BatchReport, convert_batch, convert_batch_sync
+from convert_large.comparison import Comparison, calibrate, compare, compare_sync
 from convert_large.conversion import convert, convert_sync
 from convert_large.options import Options
 from convert_large.pipeline import (
@@ -17,6 +18,7 @@ from convert_large.verification import Verification, verify, verify_sync
 __all__ = [
     "BatchItem",
     "BatchReport",
+    "Comparison",
     "ConversionError",
     "ModelError",
     "Options",
@@ -26,6 +28,9 @@ __all__ = [
     "StageError",
     "Trace",
     "Verification",
+    "calibrate",
+    "compare",
+    "compare_sync",
     "convert",
     "convert_batch",
     "convert_batch_sync",

@@ -21,8 +21,35 @@ class Options:
     keep: str | Sequence[str] = option(
         (),
         "values",
-        "leave matching tensors as they are, such as 'lm_head.*'; repeatable",
+        "leave matching tensors and nodes as they are, as in 'lm_head.*'; repeatable",
         metavar="PATTERN",
+    )
+    dtype: str | None = option(
+        None, "half precision", "convert to fp16 or bf16, in place of clipping", metavar="TYPE"
+    )
+    weights_only: bool = option(False, "half precision", "store that type, but compute in float32")
+    convert_io: bool | str | Sequence[str] = option(
+        (),
+        "half precision",
+        "convert the graph's inputs and outputs too, or the matching ones",
+        metavar="PATTERN",
+        nargs="?",
+        const="*",
+    )
+    keep_op: str | Sequence[str] = option(
+        (), "half precision", "hold this operator in float32; repeatable", metavar="TYPE"
+    )
+    target: str | os.PathLike[str] | None = option(
+        None,
+        "half precision",
+        "onnx (the default), onnxruntime[:provider], or a JSON file of WebNN's limits",
+        metavar="TARGET",
+    )
+    calibrate: str | os.PathLike[str] | None = option(
+        None,
+        "half precision",
+        "also hold in float32 what nears the limit on these inputs",
+        metavar="NPZ",
     )
     split: bool = option(True, "files", "write one self-contained file, of at most 2 GiB")
     max_shard_size: int | str | None = option(

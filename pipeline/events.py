@@ -22,10 +22,11 @@ class Queued(Event):
 
 @dataclass(frozen=True)
 class Started(Event):
-    """Planning is done. Sizes count the source's bytes."""
+    """Planning is done. Sizes count the source's bytes or, as a model is run, its nodes."""
 
     total: int
     resumed: int
+    unit: str = "byte"
 
 
 @dataclass(frozen=True)

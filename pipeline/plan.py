@@ -43,6 +43,7 @@ class Plan:
         self.notices: list[str] = []
         """Things that the user should know, which do not stop the conversion."""
         self.fetch: Callable[[Tensor], dtypes.Array] | None = None
+        self._before: list[Tensor] = []
         if model is not None:
             self.load(model, name)
 
@@ -80,21 +81,27 @@ class Plan:
             raise StageError(f"tensor {tensor.name!r} has no values, and there is no source.")
         return self.fetch(root)
 
-    def retype(self, tensor: Tensor, dtype: npt.DTypeLike) -> None:
+    def tensor_at(self, place: Place) -> Tensor | None:
+        """Return the tensor whose values a place is to get, during an edit of the graph."""
+        index = _handle(place)
+        return None if index is None else self._before[index]
+
+    def retype(self, tensor: Tensor | Place, dtype: npt.DTypeLike) -> None:
         """Give a tensor another type, which the stage's chunk half must then return.
 
         The nodes that use it are the stage's to adapt.
         """
-        proto, floats = tensor.place.proto, tensor.place.floats
+        place = tensor.place if isinstance(tensor, Tensor) else tensor
+        proto, floats = place.proto, place.floats
         if floats is not None:
             if not floats.name.startswith("value_float"):
                 raise StageError(
                     f"{tensor.name!r} is a function's float attribute: it has no type."
                 )
+            proto.dims[:] = place.describe()[1]
             floats.name, floats.type = "value", AttributeProto.TENSOR
             floats.ClearField("f")
             floats.ClearField("floats")
-            proto.dims[:] = tensor.shape
         for field in dtypes.DATA_FIELDS:
             proto.ClearField(field)
         proto.data_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -106,14 +113,14 @@ class Plan:
         protobuf copies a message when it moves, so each tensor carries a handle meanwhile. It
         survives moving, renaming and duplicating.
         """
-        before = list(self.tensors)
-        for index, tensor in enumerate(before):
+        self._before = list(self.tensors)
+        for index, tensor in enumerate(self._before):
             tensor.place.proto.external_data.add(key=_HANDLE, value=str(index))
         yield
         self.tensors = []
         for tensor in _describe(self.model):
-            index_before = _take_handle(tensor.place)
-            parent = None if index_before is None else before[index_before]
+            parent = self.tensor_at(tensor.place)
+            _remove_handle(tensor.place)
             held = _held_values(tensor)
             unchanged = parent and (held, tensor.data_type) == (parent.root.held, parent.data_type)
             if held is not None and not unchanged:
@@ -158,11 +165,13 @@ def wrong_size(tensor: Tensor, stored: int) -> ModelError:
     )
 
 
-def _take_handle(place: Place) -> int | None:
-    handles = [int(entry.value) for entry in place.proto.external_data if entry.key == _HANDLE]
+def _handle(place: Place) -> int | None:
+    return next((int(e.value) for e in place.proto.external_data if e.key == _HANDLE), None)
+
+
+def _remove_handle(place: Place) -> None:
     if place.floats is not None:
         place.floats.ClearField("t")
         place.proto = place.floats.t
     else:
         place.proto.ClearField("external_data")
-    return handles[0] if handles else None

@@ -63,6 +63,8 @@ class Report:
     tensors: int
     changed: tuple[Finding, ...]
     left_alone: tuple[Finding, ...]
+    retyped: dict[str, int] = field(default_factory=dict, hash=False)
+    """How many tensors got each new type."""
     dry_run: bool = False
     notices: tuple[str, ...] = field(default=(), compare=False)
     effort: Effort = field(default=Effort(), compare=False)

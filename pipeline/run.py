@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+
+from onnx import TensorProto
 
 from convert_large.pipeline.events import Event, Listener, Notice
 from convert_large.pipeline.plan import Plan
@@ -55,12 +58,18 @@ class Run:
 
     def report(self, effort: Effort, *, dry_run: bool = False) -> Report:
         findings = list(self.all_findings())
+        retyped = (
+            TensorProto.DataType.Name(tensor.data_type).lower()
+            for tensor in self.plan.tensors
+            if tensor.data_type != tensor.root.data_type
+        )
         return Report(
             name=self.plan.name,
             files=tuple(self.files),
             tensors=sum(1 + len(tensor.ties) for tensor in self.plan.tensors),
             changed=tuple(finding for finding in findings if not finding.reason),
             left_alone=tuple(finding for finding in findings if finding.reason),
+            retyped=dict(Counter(retyped)),
             dry_run=dry_run,
             notices=tuple(self.plan.notices),
             effort=replace(effort, disk_needed=self.disk_needed),

@@ -3,14 +3,17 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 import anyio
 import anyio.abc
 import anyio.lowlevel
+
+from convert_large.pipeline.events import Event, Listener
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -85,4 +88,35 @@ async def in_own_task(function: Callable[[], Awaitable[T]]) -> T:
         tasks.start_soon(run)
     if not results:
         raise asyncio.CancelledError
+    return results[0]
+
+
+class _Stopped(BaseException):
+    pass
+
+
+async def run_stoppable(work: Callable[[Listener], T], listeners: Iterable[Listener]) -> T:
+    """Run long work on a thread. It emits events through its argument, and is cancelled there."""
+    loop, stop, listeners = asyncio.get_running_loop(), threading.Event(), tuple(listeners)
+
+    def emit(event: Event) -> None:
+        if stop.is_set():
+            raise _Stopped
+        for listener in listeners:
+            loop.call_soon_threadsafe(listener, event)
+
+    async def run() -> None:
+        with suppress(_Stopped):
+            results.append(await threads.run(work, emit))
+        done.set()
+
+    results: list[T] = []
+    done = anyio.Event()
+    with Threads() as threads:
+        async with task_group() as tasks:
+            tasks.start_soon(run)
+            try:
+                await done.wait()
+            finally:
+                stop.set()
     return results[0]

@@ -125,7 +125,7 @@ def mark_uses(walk: Walk) -> None:
 
 def _keep_lookalikes_inline(places: list[Place]) -> None:
     """onnxruntime merges equal constants of a few values, so a shape may end up as any of them."""
-    shape_types = {TensorProto.INT32, TensorProto.INT64}
+    shape_types: set[int] = {TensorProto.INT32, TensorProto.INT64}
     shape_types |= {place.proto.data_type for place in places if place.inline and place.formula}
     for place in places:
         if place.proto.data_type in shape_types and math.prod(place.describe()[1]) <= _A_FEW:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from onnx import (
@@ -58,7 +59,7 @@ class Scope:
     definitions: dict[str, Node | int | None] = field(default_factory=dict)
     """For each name: the node that makes it, its input position, or None for an initializer."""
 
-    @property
+    @cached_property
     def outputs(self) -> list[str]:
         if isinstance(self.body, FunctionProto):
             return list(self.body.output)

@@ -1,13 +1,16 @@
 #!/usr/bin/env python3
 """Export real models to ONNX, for the checks on real models: `export_models.py FOLDER [NAME...]`.
 
-Needs torch, transformers and onnxscript, which the project itself does not. Each model gets
-`FOLDER/NAME/model.onnx` and, as `*.npz`, inputs of real text in padded batches.
+Needs torch, transformers, onnxscript, onnxruntime and scikit-image, which the project itself does
+not. Each model gets `FOLDER/NAME/model.onnx` and inputs as `*.npz`; text comes in padded batches.
 """
 
 import argparse
+import shutil
+from functools import partial
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -77,9 +80,136 @@ def smol(folder, *, dynamo):
     save_inputs(folder / "far.npz", inputs | {"position_ids": inputs["position_ids"] + 6000})
 
 
+class WithCache(torch.nn.Module):
+    """A causal model whose KV cache is plain inputs and outputs."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask, position_ids, *past):
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        result = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True)
+        layers = result.past_key_values.layers
+        return result.logits, *(part for layer in layers for part in (layer.keys, layer.values))
+
+
+def smol_with_cache(folder, *, dynamo):
+    model, batch, seen = causal_lm(SMOL), tokens(SMOL), 12
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    layers = model(ids[:, :seen], mask[:, :seen], use_cache=True).past_key_values.layers
+    parts = {
+        f"{i}.{kind}": part.contiguous()
+        for i, layer in enumerate(layers)
+        for kind, part in (("key", layer.keys), ("value", layer.values))
+    }
+    positions = (mask.cumsum(1) - 1)[:, seen:].contiguous()
+    inputs = {
+        "input_ids": ids[:, seen:].contiguous(),
+        "attention_mask": mask,
+        "position_ids": positions,
+    }
+    axes = {name: {0: "batch", 1: "total" if "mask" in name else "tokens"} for name in inputs}
+    inputs |= {f"past.{name}": part for name, part in parts.items()}
+    axes |= {f"past.{name}": {0: "batch", 2: "past"} for name in parts}
+    first, past = list(axes.values())[:3], list(axes.values())[3:]
+    torch.onnx.export(
+        WithCache(model).eval(),
+        tuple(inputs.values()),
+        folder / "model.onnx",
+        input_names=list(inputs),
+        output_names=["logits", *(f"present.{name}" for name in parts)],
+        dynamo=dynamo,
+        opset_version=18,
+        **({"dynamic_shapes": (*first, tuple(past))} if dynamo else {"dynamic_axes": axes}),
+    )
+    save_inputs(folder / "inputs.npz", inputs)
+
+
+def text_model(folder, kind, name, output="last_hidden_state", **fixed):
+    model, inputs = kind.from_pretrained(name, attn_implementation="eager"), tokens(name)
+    export(Named(model, list(inputs), **fixed), inputs, folder, output, dynamo=True)
+
+
+def minilm(folder):
+    name = "Xenova/all-MiniLM-L6-v2"
+    shutil.copyfile(huggingface_hub.hf_hub_download(name, "onnx/model.onnx"), folder / "model.onnx")
+    inputs = tokens("sentence-transformers/all-MiniLM-L6-v2")
+    save_inputs(folder / "inputs.npz", inputs | {"token_type_ids": inputs["input_ids"] * 0})
+
+
+def minilm_int8(folder):
+    from onnxruntime.quantization import quantize_dynamic
+
+    minilm(folder)
+    quantize_dynamic(folder / "model.onnx", folder / "model.onnx", op_types_to_quantize=["MatMul"])
+
+
+def pictures(count=64):
+    """Return crops of scikit-image's photographs, normalised as for ImageNet."""
+    from skimage import data
+
+    crops, random = [], np.random.default_rng(0)
+    for photo in [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()] * (count // 4):
+        size = int(min(photo.shape[:2]) * random.uniform(0.7, 1))
+        top, left = (random.integers(length - size + 1) for length in photo.shape[:2])
+        crop = torch.tensor(photo[top : top + size, left : left + size]).permute(2, 0, 1) / 255
+        crops.append(torch.nn.functional.interpolate(crop[None], 224, mode="area"))
+    return {"pixel_values": (torch.cat(crops) - 0.45) / 0.225}
+
+
+def sound(seconds):
+    """Return a voice-like sound at 16 kHz: a gliding, pulsing tone with overtones and noise."""
+    time = np.arange(seconds * 16000) / 16000
+    phase = 2 * np.pi * (140 * time + 12 * np.sin(3 * time))
+    voice = sum(np.sin(n * phase) / n for n in range(1, 20)) * np.sin(5 * time).clip(0)
+    return (voice / 5 + np.random.default_rng(0).normal(0, 0.005, time.size)).astype(np.float32)
+
+
+def plain_model(folder, model, inputs, output, *, dynamo=False):
+    export(Named(model, list(inputs)), inputs, folder, output, dynamo=dynamo, axes=["batch"])
+
+
+def classifier(folder, name, count, **options):
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    plain_model(folder, model, pictures(count), "logits", **options)
+
+
+def whisper(folder, name="openai/whisper-tiny"):
+    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+    inputs = dict(extract([sound(8), sound(3)], sampling_rate=16000, return_tensors="pt"))
+    encoder = transformers.WhisperModel.from_pretrained(name).encoder
+    plain_model(folder, encoder, inputs, "last_hidden_state")
+
+
+def wav2vec2(folder, name="facebook/wav2vec2-base-960h"):
+    inputs = {"input_values": torch.tensor(sound(6) / sound(6).std())[None]}
+    plain_model(folder, transformers.AutoModelForCTC.from_pretrained(name), inputs, "logits")
+
+
 MODELS = {
-    "smol-dynamo": lambda folder: smol(folder, dynamo=True),
-    "smol-torchscript": lambda folder: smol(folder, dynamo=False),
+    "smol-dynamo": partial(smol, dynamo=True),
+    "smol-torchscript": partial(smol, dynamo=False),
+    "smol-cache-dynamo": partial(smol_with_cache, dynamo=True),
+    "smol-cache-torchscript": partial(smol_with_cache, dynamo=False),
+    "flan-t5-encoder": partial(
+        text_model, kind=transformers.T5EncoderModel, name="google/flan-t5-small"
+    ),
+    "minilm": minilm,
+    "resnet-50": partial(classifier, name="microsoft/resnet-50", count=64),
+    "distilgpt2": partial(
+        text_model,
+        kind=transformers.AutoModelForCausalLM,
+        name="distilbert/distilgpt2",
+        output="logits",
+        use_cache=False,
+    ),
+    "vit": partial(classifier, name="google/vit-base-patch16-224", count=8, dynamo=True),
+    "whisper-encoder": whisper,
+    "wav2vec2": wav2vec2,
+    "minilm-int8": minilm_int8,
 }
 
 

@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 LIMIT = 65504.0
 SHARD = 10 * 2**30
 
@@ -79,6 +80,34 @@ def load_save(source, out):
 
     model = onnx.load(source)
     onnx.save(model, out / "model.onnx", save_as_external_data=True, location="model_0.onnx.data")
+
+
+def onnx_ir_cast(source, out):
+    """onnx-ir's lazy tensors, cast to FP16. Only the weights: the graph is left invalid."""
+    import onnx_ir as ir
+
+    save_lazily(source, out, lambda values: values.astype("float16"), ir.DataType.FLOAT16)
+
+
+def save_converted(convert, source, out, **options):
+    import onnx
+
+    model = convert(onnx.load(source), keep_io_types=True, **options)
+    onnx.save(model, out / "model.onnx", save_as_external_data=True, location="model_0.onnx.data")
+
+
+def ort_float16(source, out):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    # Its shape inference cannot take a model of more than 2 GiB.
+    large = sum(path.stat().st_size for path in Path(source).parent.glob("model*")) > 2**31
+    save_converted(convert_float_to_float16, source, out, disable_shape_infer=large)
+
+
+def common_float16(source, out):
+    from onnxconverter_common.float16 import convert_float_to_float16
+
+    save_converted(convert_float_to_float16, source, out)
 
 
 if __name__ == "__main__":

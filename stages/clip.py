@@ -6,8 +6,8 @@ import numpy as np
 from onnx import TensorProto
 
 from convert_large.pipeline import Chunk, Plan, Stage, Tensor
-from convert_large.stages.limits import FP16_MAX, beyond
-from convert_large.stages.patterns import Patterns, tensor_names
+from convert_large.stages.limits import FP16_MAX, beyond, largest
+from convert_large.stages.patterns import Patterns, place_names
 
 
 class Clip(Stage):
@@ -22,7 +22,7 @@ class Clip(Stage):
         self.identity = {"keep": self._keep.texts}
 
     def plan(self, plan: Plan) -> None:
-        names = (name for tensor in plan.tensors for name in tensor_names(tensor))
+        names = (name for tensor in plan.tensors for name in place_names(tensor.place))
         plan.notices += self._keep.unmatched("--keep", names)
 
     def wants(self, tensor: Tensor) -> bool:
@@ -34,15 +34,13 @@ class Clip(Stage):
     def process(self, chunk: Chunk) -> None:
         if not self.wants(chunk.tensor):
             return
-        for block, outside in beyond(chunk.values, FP16_MAX):
-            outliers = block[outside]
-            largest = outliers[np.abs(outliers).argmax()]
+        values = chunk.values
+        for where in beyond(values, FP16_MAX):
             reason = self._reason_to_leave(chunk.tensor)
-            chunk.report(
-                "left alone" if reason else "clipped", outliers.size, largest, reason=reason
-            )
+            action = "left alone" if reason else "clipped"
+            chunk.report(action, where.size, largest(values[where]), reason=reason)
             if not reason:
-                block[outside] = np.copysign(FP16_MAX, outliers)
+                values[where] = np.copysign(FP16_MAX, values[where])
 
     def _reason_to_leave(self, tensor: Tensor) -> str:
-        return "--keep" if self._keep.match_tensor(tensor) else tensor.place.formula
+        return "--keep" if self._keep.match_place(tensor.place) else tensor.place.formula

@@ -4,18 +4,23 @@ from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
+from onnx import TensorProto
 
 Float32Array = npt.NDArray[np.float32]
 
 FP16_MAX = np.float32(65504)
+LARGEST: dict[int, np.float32] = {
+    TensorProto.FLOAT: np.finfo(np.float32).max,
+    TensorProto.FLOAT16: FP16_MAX,
+    TensorProto.BFLOAT16: np.float32((2 - 2**-7) * 2.0**127),
+}
+SMALLEST_NORMAL: dict[int, float] = {TensorProto.FLOAT16: 2**-14, TensorProto.BFLOAT16: 2**-126}
 _INFINITY_BITS = 0x7F800000
 _BLOCK = 2**16  # Keeps the temporary arrays small and in cache.
 
 
-def beyond(
-    values: Float32Array, limit: np.float32
-) -> Iterator[tuple[Float32Array, npt.NDArray[np.bool_]]]:
-    """Yield each block of `values` that has finite values beyond ±limit, and a mask of those."""
+def beyond(values: Float32Array, limit: np.float32) -> Iterator[npt.NDArray[np.intp]]:
+    """Yield the indices of the finite values beyond ±limit, a block at a time."""
     if _within(values, limit):
         return
     for start in range(0, values.size, _BLOCK):
@@ -24,7 +29,12 @@ def beyond(
             magnitude = block.view(np.uint32) & 0x7FFFFFFF
             outside = (magnitude > limit.view(np.uint32)) & (magnitude < _INFINITY_BITS)
             if outside.any():
-                yield block, outside
+                yield start + np.flatnonzero(outside)
+
+
+def largest(values: Float32Array) -> float:
+    """Return the value of the greatest magnitude."""
+    return float(values[np.abs(values).argmax()])
 
 
 def _within(values: Float32Array, limit: np.float32) -> bool:

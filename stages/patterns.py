@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
-from convert_large.pipeline import Tensor
+from convert_large.pipeline.place import Place
 
 
 class Patterns:
@@ -17,14 +17,14 @@ class Patterns:
         ]
 
     def match(self, *names: str) -> bool:
-        return any(regex.match(name) for regex in self._regexes for name in names)
+        return any(regex.match(str(name)) for regex in self._regexes for name in names)
 
-    def match_tensor(self, tensor: Tensor) -> bool:
-        return bool(self.texts) and self.match(*tensor_names(tensor))
+    def match_place(self, place: Place) -> bool:
+        return bool(self.texts) and self.match(*place_names(place))
 
     def unmatched(self, flag: str, names: Iterable[str]) -> list[str]:
         """Return a notice for each pattern that matches none of the names."""
-        names = list(names) if self.texts else []
+        names = list(map(str, names)) if self.texts else []
         return [
             f"{flag} {text!r} matches nothing. It must match a whole name; use * for the rest."
             for text, regex in zip(self.texts, self._regexes, strict=True)
@@ -32,7 +32,6 @@ class Patterns:
         ]
 
 
-def tensor_names(tensor: Tensor) -> tuple[str, ...]:
+def place_names(place: Place) -> tuple[str, ...]:
     """Return the name that nodes use and, as viewers show it too, a Constant's own."""
-    own = tensor.place.proto.name
-    return (tensor.name, own) if own and isinstance(own, str) else (tensor.name,)
+    return (place.name, place.proto.name) if place.proto.name else (place.name,)

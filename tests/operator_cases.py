@@ -3,13 +3,19 @@
 import warnings
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
-from tests.reference import session
+from convert_large import SettingsError, convert_sync
+from tests.half import TOLERANCE, assert_close, assert_tidy, run_strictly
+from tests.reference import passes_checker, session
 
+FLOAT = onnx.TensorProto.FLOAT
+RANDOM = ("training_dropout", "bernoulli")
 NEWEST_OPSET = 28  # That onnxruntime loads.
 
 
@@ -39,8 +45,61 @@ def with_weights(case):
     return model
 
 
-def outputs_if_runnable(model):
+def outputs_if_runnable(model, feeds=None, optimise=True):
     try:
-        return session(model).run(None, {})
+        return session(model, optimise).run(None, feeds or {})
     except Exception:  # onnxruntime's errors share no other base.
         return None
+
+
+def is_applicable(model):
+    """Whether a model is sound, and of an opset that half precision and `compare` both take."""
+    opset = next((o.version for o in model.opset_import if not o.domain), NEWEST_OPSET)
+    is_old_scan = opset < 9 and model.graph.node[0].op_type == "Scan"
+    return opset >= 7 and not is_old_scan and passes_checker(model)
+
+
+def check_cast(case, dtype, folder, as_weights=True):
+    """Convert a case and return how it was checked, or raise if the result is wrong.
+
+    Unless they become weights, the case's float32 inputs stay inputs, and are converted as well.
+    """
+    model = with_weights(case)
+    floats = [t for t in model.graph.initializer if t.data_type == FLOAT] if model else []
+    half = np.dtype(np.float16 if dtype == "fp16" else ml_dtypes.bfloat16)
+    feeds = {}
+    for tensor in [] if as_weights else floats:
+        with np.errstate(over="ignore"):
+            feeds[tensor.name] = numpy_helper.to_array(tensor).astype(half)
+        tensor.CopyFrom(numpy_helper.from_array(feeds[tensor.name].astype("f4"), tensor.name))
+    expected = outputs_if_runnable(model) if floats else None
+    if expected is None or not is_applicable(model):
+        return "not applicable"
+    for name in feeds:
+        model.graph.initializer.remove(next(t for t in model.graph.initializer if t.name == name))
+        if model.ir_version >= 4:
+            model.graph.input.extend(info for info in case.model.graph.input if info.name == name)
+
+    options = {"dtype": dtype, "convert_io": list(feeds)}
+    try:
+        report = convert_sync(model, folder / "once", **options)
+    except SettingsError as error:
+        if dtype == "fp16" or "at opset" not in str(error):
+            raise
+        return "refused, as its opset lacks BF16"
+    assert_tidy(converted := onnx.load(report.model))
+    again = convert_sync(report.model, folder / "twice", **options)
+    assert again.model.read_bytes() == report.model.read_bytes(), "converting twice changed it"
+
+    outcome = "nothing to convert" if any("left to" in n for n in report.notices) else "converted"
+    # With live inputs, onnxruntime's optimiser trips over a cast Dropout ratio and empty tensors.
+    actual = outputs_if_runnable(converted, feeds, optimise=as_weights)
+    if actual is None:
+        assert dtype == "bf16", session(converted).run(None, feeds)
+        outcome += ", run by the reference evaluator"
+        with np.errstate(all="ignore"):
+            actual = ReferenceEvaluator(converted).run(None, feeds)
+    if not any(word in case.name for word in RANDOM):
+        for outputs in (actual, run_strictly(report.model, **feeds)):
+            assert_close(outputs, expected, TOLERANCE[dtype])
+    return outcome

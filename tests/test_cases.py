@@ -55,16 +55,8 @@ async def test_large_tensors_move_out_aligned_and_pass_the_checker(name, tmp_pat
             assert int(entries["offset"]) % (65536 if length >= 2**20 else 4096) == 0
         elif name not in STAYS_INLINE:
             assert len(reference.raw_bytes(tensor, out)) <= 1024
-    if passes_checker(reference.normalised(source)):
+    if reference.passes_checker(reference.normalised(source)):
         onnx.checker.check_model(report.model, full_check=True)
-
-
-def passes_checker(model):
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return False
-    return True
 
 
 @pytest.mark.parametrize("name", [name for name in VALID if not name.startswith("hub_cache")])

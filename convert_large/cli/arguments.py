@@ -1,7 +1,8 @@
 """The commands' flags. This imports nothing heavy, so that `--help` answers at once."""
 
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from convert_large import __version__
@@ -9,8 +10,9 @@ from convert_large.options import Options
 
 _OTHER_COMMANDS = """\
 other commands, each with its own --help:
-  convert-large batch SOURCE... OUT   convert many models and folders
-  convert-large verify OUT            check converted models against their manifests
+  convert-large batch SOURCE... OUT       convert many models and folders
+  convert-large verify OUT                check models against their manifests
+  convert-large compare SOURCE CONVERTED  run both as a GPU would, and compare
 """
 
 
@@ -66,6 +68,18 @@ def _verify(parser: ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="a folder and its sub-folders, or a model")
 
 
+def _compare(parser: ArgumentParser) -> None:
+    parser.description = "Run two models with every value stored in its type, and compare them."
+    parser.add_argument("source", metavar="SOURCE")
+    parser.add_argument("converted", metavar="CONVERTED")
+    flag = partial(parser.add_argument, default=SUPPRESS)
+    flag("--inputs", metavar="NPZ", help="arrays by input name (default: made up from --seed)")
+    flag("--seed", metavar="N", type=int)
+    flag("--logits", metavar="PATTERN", action="append", help="such outputs (default: *logits*)")
+    flag("--min-cosine", metavar="X", type=float, help="fail below this (default: 0.999)")
+    flag("--max-kl", metavar="X", type=float, help="fail above this, for logits (default: 0.02)")
+
+
 def _add_options(parser: ArgumentParser) -> None:
     groups: dict[str, Any] = {}
     for field in fields(Options):
@@ -82,4 +96,4 @@ def _add_options(parser: ArgumentParser) -> None:
         groups[title].add_argument(f"--{name}", dest=field.name, default=None, **flag)
 
 
-_COMMANDS = {"": _convert, "batch": _batch, "verify": _verify}
+_COMMANDS = {"": _convert, "batch": _batch, "verify": _verify, "compare": _compare}

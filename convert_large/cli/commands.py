@@ -28,7 +28,8 @@ _RESUME = "Run the same command again to resume."
 
 
 def run(arguments: Namespace) -> int:
-    return {"convert": _convert, "batch": _batch, "verify": _verify}[arguments.command](arguments)
+    commands = {"convert": _convert, "batch": _batch, "verify": _verify, "compare": _compare}
+    return commands[arguments.command](arguments)
 
 
 def _convert(arguments: Namespace) -> int:
@@ -53,6 +54,14 @@ def _verify(arguments: Namespace) -> int:
 
     job = partial(verify_sync, arguments.out)
     return _run(job, summary.show_verification, arguments, summary.damage_messages)
+
+
+def _compare(arguments: Namespace) -> int:
+    from convert_large.comparison import compare_sync
+
+    names = ("source", "converted", "inputs", "seed", "logits", "min_cosine", "max_kl")
+    job = partial(compare_sync, **{k: v for k, v in vars(arguments).items() if k in names})
+    return _run(job, summary.show_comparison, arguments, lambda result: list(result.failures))
 
 
 def _run(

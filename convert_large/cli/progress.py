@@ -25,6 +25,7 @@ _RATE_SECONDS = 20.0
 class _Model:
     total: int
     done: int
+    unit: str
     tensor: str = ""
     file: str = ""
     samples: list[tuple[float, int]] = field(default_factory=list)
@@ -41,6 +42,8 @@ class _Model:
         since, done_then = self.samples[0]
         rate = (self.done - done_then) / max(time.monotonic() - since, 1e-3)
         text = f"{self.done * 100 // max(self.total, 1):3}%  "
+        if self.unit != "byte":
+            return f"{text}{self.done:,} of {count(self.total, self.unit)}"
         text += f"{format_size(self.done)} of {format_size(self.total)}"
         if rate:
             left = timedelta(seconds=round((self.total - self.done) / rate))
@@ -93,7 +96,7 @@ class Progress:
                         f"{batch}{event.model}: {model.figures()}  {model.position()}",
                     )
             case Started():
-                model = _Model(event.total, event.resumed)
+                model = _Model(event.total, event.resumed, event.unit)
                 model.advance(0)
                 self._active[event.model] = model
                 if event.resumed:
@@ -102,8 +105,8 @@ class Progress:
             case Queued():
                 self._queued += 1
             case Ended():
-                self._active.pop(event.model, None)
-                self._ended += 1
+                ended = self._active.pop(event.model, None)
+                self._ended += not ended or ended.unit == "byte"  # Calibration is only a prelude.
             case Notice():
                 about = f"{event.model}: " if self._queued else ""
                 say(self._console, ("note: ", "yellow"), about + event.text)

@@ -15,6 +15,7 @@ from convert_large.pipeline.sizes import format_size
 
 if TYPE_CHECKING:
     from convert_large.batch import BatchItem, BatchReport
+    from convert_large.comparison import Comparison
     from convert_large.verification import Verification
 
 _MAX_ROWS = 20
@@ -33,6 +34,11 @@ def show_report(console: Console, report: Report) -> None:
         say(console, ("Wrote ", "bold green"), f"{report.model} ({contents}) {timing}")
     rows = [(f.path.name, format_size(f.size), f"{f.tensors:,}") for f in report.files]
     _table(console, ("File", ">Size", ">Tensors"), rows)
+    for dtype, number in report.retyped.items():
+        say(
+            console,
+            f"{count(number, 'tensor')} {'would become' if report.dry_run else 'became'} {dtype}.",
+        )
     if report.dry_run:
         say(console, f"Disk needed: {format_size(effort.disk_needed)}. Nothing was written.")
         return
@@ -47,7 +53,7 @@ def _show_findings(console: Console, report: Report) -> None:
         say(console, (f"{action.capitalize()} {count(len(findings), 'tensor')}:", "bold"))
         _table(console, ("Tensor", ">Values", ">Largest"), [_cells(f) for f in findings])
     if not report.changed:
-        say(console, "No value changed.")
+        say(console, "No value changed." if not report.retyped else "No value was out of range.")
     if report.left_alone:
         say(console, ("Left alone, although beyond the range of FP16:", "bold yellow"))
         rows = [(*_cells(finding), finding.reason) for finding in report.left_alone]
@@ -102,6 +108,27 @@ def show_verification(console: Console, result: Verification) -> None:
     if result.ok:
         checked = f"{count(len(result.models), 'model')}, {format_size(result.size)}"
         say(console, ("Intact: ", "bold green"), checked)
+
+
+def show_comparison(console: Console, result: Comparison) -> None:
+    rows = [
+        (
+            output.name,
+            f"{output.cosine:.6f}",
+            f"{output.largest_error:.3g}",
+            "" if output.top1 is None else f"{output.top1:.1%}",
+            "" if output.kl_divergence is None else f"{output.kl_divergence:.2g}",
+        )
+        for output in sorted(result.outputs, key=lambda o: (o.top1 is None, o.cosine))
+    ]
+    _table(console, ("Output", ">Cosine", ">Largest error", ">Top-1", ">KL"), rows)
+    inputs = (
+        "made-up inputs; real ones (--inputs) prove more"
+        if result.made_up_inputs
+        else "these inputs"
+    )
+    verdict = ("The models agree", "bold green") if result.ok else ("The models differ", "bold red")
+    say(console, verdict, f" on {inputs}.")
 
 
 def damage_messages(result: Verification) -> list[str]:

@@ -10,7 +10,7 @@ from convert_large import convert
 from convert_large.pipeline import Plan
 from tests import reference
 from tests.models import model_of, node, tensor
-from tests.operator_cases import operator_cases, outputs_if_runnable, with_weights
+from tests.operator_cases import RANDOM, operator_cases, outputs_if_runnable, with_weights
 
 BIG = 500_000.0
 
@@ -121,7 +121,7 @@ async def test_operator_cases_still_run_with_every_possible_tensor_in_a_shard(tm
         if model and (expected := outputs_if_runnable(model)) is not None:
             report = await convert(model, tmp_path / str(ran), size_threshold=0, clip=False)
             actual = reference.session(report.model).run(None, {})
-            if "training_dropout" not in case.name and "bernoulli" not in case.name:
+            if not any(word in case.name for word in RANDOM):
                 np.testing.assert_equal(actual, expected, case.name)
             ran += 1
     assert ran > 150

@@ -1,0 +1,227 @@
+"""Give the graph its new types, with a Cast wherever a value's type is not the one wanted."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from convert_large.pipeline.place import Place
+from convert_large.pipeline.walk import Node, Scope, Value
+from convert_large.stages.cast import operators
+from convert_large.stages.cast.flow import Flow, Operand
+from convert_large.stages.cast.policy import HEADROOM, Typing
+from convert_large.stages.cast.rules import A_FEW
+from convert_large.stages.graph.editing import Editor, body
+from convert_large.stages.graph.signatures import BFLOAT16, FLOAT, FLOAT16
+
+_SUFFIXES: dict[int, str] = {FLOAT: "fp32", FLOAT16: "fp16", BFLOAT16: "bf16"}
+
+
+class Rewrite:
+    """Values keep their names, so that a converted model can be compared with its source."""
+
+    def __init__(
+        self, flow: Flow, typing: Typing, half: int, retype: Callable[[Place, int], None]
+    ) -> None:
+        self._flow, self._graph, self._typing = flow, flow.graph, typing
+        self._half, self._retype = half, retype
+        self._editor = Editor(flow.graph)
+        self._versions: dict[Value, dict[int, str]] = defaultdict(dict)
+        """The name of a value in each type that it is made or stored in."""
+        self._casts: dict[tuple[Scope, Value, int], str] = {}
+        self._factors: dict[tuple[Scope, float], str] = {}
+        self._output_names: dict[tuple[Value, int], str] = {}
+        self._storage = self._choose_storage()
+
+    def changes_anything(self) -> bool:
+        types, typing = self._graph.types, self._typing
+        return (
+            bool(typing.scaled)
+            or any(types[value] != data_type for value, data_type in typing.made.items())
+            or any(stored != [types[value]] for value, stored in self._storage.items())
+            or any(self._wanted(operand) != operand.data_type for operand in self._operands())
+        )
+
+    def apply(self) -> None:
+        main = self._graph.main
+        for operand in self._outputs(main):
+            name = main.outputs[operand.slot]
+            self._output_names.setdefault((operand.value, self._wanted(operand)), name)
+        for value, stored in self._storage.items():
+            self._store(value, stored)
+        self._rewrite(main)
+        self._editor.finish()
+
+    def _wanted(self, operand: Operand) -> int:
+        return self._typing.wanted.get(operand.use, operand.data_type)
+
+    def _outputs(self, scope: Scope) -> Iterator[Operand]:
+        return filter(None, (self._flow.operand((scope, i)) for i in range(len(scope.outputs))))
+
+    def _operands(self) -> Iterator[Operand]:
+        yield from (operand for step in self._flow.steps for operand in step.inputs)
+        for scope in self._graph.order:
+            yield from self._outputs(scope)
+
+    def _choose_storage(self) -> dict[Value, list[int]]:
+        """Return the types to store each constant in. The first keeps the constant's name."""
+        graph = self._graph
+        wanted: dict[Value, set[Any]] = defaultdict(set)
+        named: dict[Value, int] = {}
+        for operand in self._operands():
+            value, (user, slot) = operand.value, operand.use
+            if value not in graph.constants:
+                continue
+            if isinstance(user, Scope) and user.outputs[slot] != value[1]:
+                wanted[value].add(graph.types[value])  # The source's own Cast makes the output.
+                continue
+            wanted[value].add(self._wanted(operand))
+            if user is graph.main:
+                named[value] = self._wanted(operand)
+        storage = {}
+        for value, types in wanted.items():
+            source = graph.types[value]
+            # A Cast at run time is exact when it widens, and could overflow when it narrows.
+            widens = source == self._half and self._flow.count(value) > A_FEW
+            if widens or value in self._typing.stored_half:
+                types = {self._half} | (types - {FLOAT})
+            first = named.get(value, source)
+            types |= {named[value]} if value in named else set()
+            storage[value] = sorted(types, key=lambda data_type: (data_type != first, data_type))
+        return storage
+
+    def _store(self, value: Value, stored: list[int]) -> None:
+        (scope, name), source = value, self._graph.types[value]
+        places = {stored[0]: self._graph.constants[value]}
+        self._versions[value][stored[0]] = str(name)
+        for data_type in stored[1:]:
+            twin = self._versions[value][data_type] = self._name_for(value, data_type)
+            places[data_type] = self._editor.copy_constant(value, twin)
+        for data_type, place in places.items():
+            if data_type != source:
+                self._retype(place, data_type)
+        if isinstance(index := scope.definitions[str(name)], int):  # It is listed as an input too.
+            body(scope).input[index].type.tensor_type.elem_type = stored[0]
+
+    def _rewrite(self, scope: Scope) -> None:
+        graph = body(scope)
+        for info in graph.input:
+            if (value := (scope, info.name)) in self._typing.made:
+                info.type.tensor_type.elem_type = self._typing.made[value]
+                self._versions[value][self._typing.made[value]] = info.name
+        for node in self._graph.order[scope]:
+            if not node.outputs or (scope, node.outputs[0]) not in self._flow.aliases:
+                self._rewrite_node(node)
+        results: set[str] = set()
+        for operand in self._outputs(scope):
+            info, data_type = graph.output[operand.slot], self._wanted(operand)
+            name = self._get(scope, operand.value, data_type)
+            if scope is self._graph.main:
+                if name != info.name and info.name not in results:
+                    self._editor.add(scope, "Identity", [name], info.name)
+            elif name != info.name:
+                # A subgraph's results must be its own, and distinct.
+                is_own = self._casts.get((scope, operand.value, data_type)) == name
+                if name in results or not is_own:
+                    name = self._editor.add(
+                        scope, "Identity", [name], self._editor.fresh_name(name)
+                    )
+                info.name = name
+            results.add(info.name)
+            if data_type != operand.data_type:
+                info.type.tensor_type.elem_type = data_type
+
+    def _rewrite_node(self, node: Node) -> None:
+        scope, proto, scaled = node.scope, node.proto, self._typing.scaled.get(node, ())
+        if node.op == "CastLike" and len(node.inputs) == 2:
+            self._replace_cast_like(node)
+        for slot in range(len(proto.input)):
+            if not (operand := self._flow.operand((node, slot))):
+                continue
+            if node.op in operators.ANY_TYPE:
+                proto.input[slot] = next(iter(self._versions_of(operand.value).values()))
+                continue
+            name = self._get(scope, operand.value, self._wanted(operand))
+            proto.input[slot] = self._scale_down(scope, name) if slot in scaled else name
+        for subgraph in node.subgraphs:
+            self._rewrite(subgraph)
+        self._editor.keep(node)
+        for slot, name in enumerate(node.outputs):
+            if (value := (scope, name)) not in self._typing.made:
+                continue
+            data_type = self._typing.made[value]
+            if scope is self._graph.main and self._is_output_in_other_type(value, data_type):
+                name = self._name_for(value, data_type)
+            self._versions[value][data_type] = name
+            proto.output[slot] = self._scale_up(scope, name) if scaled else name
+            if node.op in operators.RETYPABLE and self._graph.types[value] != data_type:
+                self._set_result_type(node, data_type)
+
+    def _replace_cast_like(self, node: Node) -> None:
+        """Its second input only lends a type, which may be about to change."""
+        like = self._flow.operand((node, 1))
+        if like:
+            node.proto.op_type = "Cast"
+            del node.proto.input[1]
+            node.proto.attribute.append(helper.make_attribute("to", like.data_type))
+
+    def _set_result_type(self, node: Node, data_type: int) -> None:
+        for attribute in node.proto.attribute:
+            if attribute.name == "to":
+                attribute.i = data_type
+            elif attribute.name == "value":
+                self._retype(Place(attribute.t, node.outputs[0]), data_type)
+
+    def _is_output_in_other_type(self, value: Value, data_type: int) -> bool:
+        others = (other for other in _SUFFIXES if other != data_type)
+        return any(self._output_names.get((value, other)) == value[1] for other in others)
+
+    def _versions_of(self, value: Value) -> dict[int, str]:
+        source = self._graph.types[value]
+        assert isinstance(source, int)
+        return self._versions.get(value) or {source: str(value[1])}
+
+    def _get(self, scope: Scope, value: Value, data_type: int) -> str:
+        """Return the name of a value in a type, casting it here unless that has been done."""
+        versions = self._versions_of(value)
+        if data_type in versions:
+            return versions[data_type]
+        outer: Scope | None = scope
+        while outer:
+            if name := self._casts.get((outer, value, data_type)):
+                return name
+            outer = outer.parent
+        name = self._name_for(value, data_type, scope)
+        self._editor.add(scope, "Cast", [next(iter(versions.values()))], name, to=data_type)
+        self._casts[scope, value, data_type] = name
+        return name
+
+    def _name_for(self, value: Value, data_type: int, scope: Scope | None = None) -> str:
+        if (scope or value[0]) is self._graph.main and (value, data_type) in self._output_names:
+            return self._output_names[value, data_type]
+        return self._editor.fresh_name(f"{value[1]}_{_SUFFIXES[data_type]}")
+
+    # Both Muls are float32, outside the Casts. Inside, onnxruntime would fuse them away.
+
+    def _scale_down(self, scope: Scope, name: str) -> str:
+        editor, factor = self._editor, self._factor(scope, 1 / HEADROOM)
+        small = editor.add(scope, "Mul", [name, factor], editor.fresh_name(f"{name}_scaled"))
+        return editor.add(scope, "Cast", [small], editor.fresh_name(f"{small}_fp16"), to=FLOAT16)
+
+    def _scale_up(self, scope: Scope, name: str) -> str:
+        """Make `name` from a scaled result, and return the name for that."""
+        editor, factor = self._editor, self._factor(scope, HEADROOM)
+        half, small = editor.fresh_name(f"{name}_scaled_fp16"), editor.fresh_name(f"{name}_scaled")
+        editor.add(scope, "Cast", [half], small, to=FLOAT)
+        editor.add(scope, "Mul", [small, factor], name)
+        return half
+
+    def _factor(self, scope: Scope, factor: float) -> str:
+        if (scope, factor) not in self._factors:
+            tensor = numpy_helper.from_array(np.array(factor, np.float32), "headroom")
+            self._factors[scope, factor] = self._editor.add_constant(scope, tensor)
+        return self._factors[scope, factor]

@@ -1,0 +1,1 @@
+"""Understanding and editing a graph, for the stages that rewrite one."""

@@ -1,0 +1,93 @@
+"""Add nodes and constants to a typed graph, under names that nothing else has."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from convert_large.pipeline.place import Place
+from convert_large.pipeline.walk import Node, Scope, Value
+from convert_large.stages.graph.types import TypedGraph
+
+_USUAL_OPSET = 17
+
+
+class Editor:
+    """Builds each graph's new list of nodes, in the order in which they are emitted."""
+
+    def __init__(self, graph: TypedGraph) -> None:
+        self._graph = graph
+        self._taken = {name for scope in graph.walk.scopes for name in scope.definitions}
+        self._taken.update(node.proto.name for nodes in graph.order.values() for node in nodes)
+        self._repeats: Counter[str] = Counter()
+        self._emitted: dict[Scope, list[NodeProto]] = {scope: [] for scope in graph.order}
+        self._constants: dict[Scope, list[NodeProto]] = {scope: [] for scope in graph.order}
+
+    def fresh_name(self, stem: object) -> str:
+        name = stem = str(stem)
+        while name in self._taken:
+            self._repeats[stem] += 1
+            name = f"{stem}_{self._repeats[stem]}"
+        self._taken.add(name)
+        return name
+
+    def keep(self, node: Node) -> None:
+        """Emit one of the source's nodes. Those that are never emitted are removed."""
+        self._emitted[node.scope].append(node.proto)
+
+    def add(self, scope: Scope, op: str, inputs: Sequence[str], output: str, **fields: Any) -> str:
+        name = self.fresh_name(f"{output}/{op}")
+        self._emitted[scope].append(proto := body(scope).node.add())
+        proto.CopyFrom(helper.make_node(op, inputs, [output], name, **fields))
+        return output
+
+    def add_constant(self, scope: Scope, tensor: TensorProto) -> str:
+        return self.add(scope, "Constant", [], self.fresh_name(tensor.name), value=tensor)
+
+    def copy_constant(self, value: Value, name: str) -> Place:
+        """Give a constant a twin, which the plan fills from the same source."""
+        scope, place = value[0], self._graph.constants[value]
+        graph, maker = body(scope), scope.definitions[str(value[1])]
+        if isinstance(maker, Node):
+            self._constants[scope].append(twin := graph.node.add())
+            twin.CopyFrom(maker.proto)
+            twin.output[0], twin.name = name, self.fresh_name(f"{name}/Constant")
+            attribute = twin.attribute[0]
+            if place.floats is not None:
+                return Place.of_floats(attribute, name)
+            is_sparse = attribute.HasField("sparse_tensor")
+            return Place(attribute.sparse_tensor.values if is_sparse else attribute.t, name)
+        if place.is_initializer:
+            graph.initializer.append(place.proto)
+            tensor = graph.initializer[-1]
+        else:
+            sparse = next(s for s in graph.sparse_initializer if s.values is place.proto)
+            graph.sparse_initializer.append(sparse)
+            tensor = graph.sparse_initializer[-1].values
+        tensor.name = name
+        # Before IR version 4, every initializer had to be an input as well.
+        self._graph.model.ir_version = max(self._graph.model.ir_version, 4)
+        return Place(tensor, name)
+
+    def finish(self) -> None:
+        if "" not in self._graph.opsets:  # A model of ai.onnx.ml operators alone.
+            self._graph.model.opset_import.add(domain="", version=_USUAL_OPSET)
+        for scope, emitted in self._emitted.items():
+            nodes = self._constants[scope] + emitted
+            position = {id(proto): index for index, proto in enumerate(nodes)}
+            # Sorting moves the messages themselves, where a new list would copy every subgraph.
+            body(scope).node.sort(key=lambda proto: position.get(id(proto), len(nodes)))
+            del body(scope).node[len(nodes) :]
+            names: set[str] = set()
+            for proto in nodes:
+                if proto.name in names and proto.name:
+                    proto.name = self.fresh_name(proto.name)
+                names.add(proto.name)
+
+
+def body(scope: Scope) -> GraphProto:
+    assert isinstance(scope.body, GraphProto)
+    return scope.body

@@ -1,0 +1,20 @@
+"""Targets: which operator takes which type where the model is going to run."""
+
+import os
+from pathlib import Path
+
+from convert_large.stages.targets.base import Target
+from convert_large.stages.targets.runtime import OnnxRuntime
+from convert_large.stages.targets.webnn import WebNN
+
+__all__ = ["Target", "load_target"]
+
+
+def load_target(name: str | os.PathLike[str]) -> Target:
+    """Return `onnx`, `onnxruntime[:provider]`, or the WebNN limits in a JSON file."""
+    kind, _, provider = os.fspath(name).partition(":")
+    if isinstance(name, str) and name.lower() == "onnx":
+        return Target()
+    if isinstance(name, str) and kind.lower() == "onnxruntime":
+        return OnnxRuntime(provider or "cpu")
+    return WebNN(Path(name))

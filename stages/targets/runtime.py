@@ -1,0 +1,42 @@
+"""The kernels of an installed onnxruntime provider."""
+
+from convert_large.pipeline import SettingsError
+from convert_large.stages.extras import import_onnxruntime
+from convert_large.stages.graph.signatures import FLOAT, FLOAT16, Signature, type_name
+from convert_large.stages.targets.base import Target
+
+_CPU = "CPUExecutionProvider"
+
+
+class OnnxRuntime(Target):
+    def __init__(self, provider: str) -> None:
+        super().__init__()
+        try:  # There is no public way to ask.
+            kernels = import_onnxruntime().capi._pybind_state.get_all_opkernel_def()
+        except AttributeError:
+            raise SettingsError("this onnxruntime does not list its kernels.") from None
+        providers = {_short(kernel.provider): kernel.provider for kernel in kernels}
+        if _short(provider) not in providers:
+            raise SettingsError(
+                f"the installed onnxruntime lists no kernels for {provider!r}, only for "
+                f"{', '.join(sorted(providers))}."
+            )
+        self.name = f"onnxruntime:{_short(provider)}"
+        self._provider = providers[_short(provider)]
+        self._kernels = [kernel for kernel in kernels if kernel.provider == self._provider]
+
+    def _runs(self, signature: Signature, variables: frozenset[str], data_type: int) -> bool:
+        wanted = {type_name(data_type)}
+        if data_type == FLOAT16 and self._provider == _CPU:
+            wanted.add(type_name(FLOAT))  # It casts up where it has no FP16 kernel.
+        version = signature.schema.since_version if signature.schema else 1
+        return any(
+            (kernel.domain, kernel.op_name) == (signature.domain, signature.op)
+            and kernel.version_range[0] <= version <= kernel.version_range[1]
+            and all(wanted & set(kernel.type_constraints.get(v, wanted)) for v in variables)
+            for kernel in self._kernels
+        )
+
+
+def _short(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
