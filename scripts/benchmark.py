@@ -66,6 +66,17 @@ SCENARIOS = {
     "warm": Scenario("4gb", {OURS: ours(), **FAST_PEERS}, cold=False),
     "buffered": Scenario("4gb", {OURS: ours("--no-direct-io"), **FAST_PEERS}),
     "inline": Scenario("inline", {OURS: ours(), **FAST_PEERS, "load + save": peer("load_save")}),
+    "fp16": Scenario(
+        "4gb",
+        {
+            OURS: ours("--dtype", "fp16"),
+            "onnx-ir": peer("onnx_ir_cast"),
+            "onnxruntime": peer("ort_float16"),
+        },
+    ),
+    "small-fp16": Scenario(
+        "100mb", {OURS: ours("--dtype", "fp16"), "onnxruntime": peer("ort_float16")}
+    ),
     "small": Scenario("100mb", {OURS: ours(), "load + save": peer("load_save")}),
     "small-warm": Scenario("100mb", {OURS: ours(), "load + save": peer("load_save")}, cold=False),
 }

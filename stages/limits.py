@@ -15,18 +15,18 @@ LARGEST: dict[int, np.float32] = {
     TensorProto.BFLOAT16: np.float32((2 - 2**-7) * 2.0**127),
 }
 SMALLEST_NORMAL: dict[int, float] = {TensorProto.FLOAT16: 2**-14, TensorProto.BFLOAT16: 2**-126}
-_INFINITY_BITS = 0x7F800000
+_MAGNITUDE, _INFINITY_BITS = 0x7FFFFFFF, 0x7F800000
 _BLOCK = 2**16  # Keeps the temporary arrays small and in cache.
 
 
 def beyond(values: Float32Array, limit: np.float32) -> Iterator[npt.NDArray[np.intp]]:
     """Yield the indices of the finite values beyond ±limit, a block at a time."""
-    if _within(values, limit):
+    if within(values, limit):
         return
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
-        if not _within(block, limit):
-            magnitude = block.view(np.uint32) & 0x7FFFFFFF
+        if not within(block, limit):
+            magnitude = block.view(np.uint32) & _MAGNITUDE
             outside = (magnitude > limit.view(np.uint32)) & (magnitude < _INFINITY_BITS)
             if outside.any():
                 yield start + np.flatnonzero(outside)
@@ -37,6 +37,9 @@ def largest(values: Float32Array) -> float:
     return float(values[np.abs(values).argmax()])
 
 
-def _within(values: Float32Array, limit: np.float32) -> bool:
+def within(values: Float32Array, limit: np.float32) -> bool:
+    # All the bits together bound the magnitude. For weights below 2, this one pass settles it.
+    if np.bitwise_or.reduce(values.view(np.uint32)) & _MAGNITUDE <= limit.view(np.uint32):
+        return True
     # A NaN fails both comparisons, so it cannot hide an outlier. With fmax a signalling one can.
-    return not values.size or bool(values.max() <= limit and values.min() >= -limit)
+    return bool(values.max() <= limit and values.min() >= -limit)

@@ -8,9 +8,9 @@ from onnx import TensorProto
 
 from convert_large.pipeline import Chunk
 from convert_large.pipeline.dtypes import Array
-from convert_large.stages.limits import LARGEST, Float32Array, beyond, largest
+from convert_large.stages.limits import LARGEST, Float32Array, beyond, largest, within
 
-_BLOCK = 2**17  # Small enough to be in the core's cache for both the cast and the range check.
+_BLOCK = 2**19  # Still in cache for the range check after the cast.
 _NAMES: dict[int, Any] = {
     TensorProto.FLOAT: "float32",
     TensorProto.FLOAT16: "float16",
@@ -22,14 +22,16 @@ def cast_chunk(source: Chunk, target: Chunk) -> None:
     values, out, data_type = source.values, target.values, target.tensor.data_type
     for start in range(0, values.size, _BLOCK):
         wide, narrow = widened(values[start : start + _BLOCK]), out[start : start + _BLOCK]
-        cast_into(wide, narrow, data_type)
+        numkong.astype(wide, _NAMES[data_type], out=narrow)
+        if within(wide, LARGEST[data_type]):
+            continue
+        # numkong's rounding to BF16 can carry a NaN into infinity or zero.
+        nans = np.isnan(wide)
+        with np.errstate(invalid="ignore"):
+            narrow[nans] = wide[nans]
         for where in beyond(wide, LARGEST[data_type]):
             narrow[where] = np.copysign(LARGEST[data_type], wide[where])
             target.report("saturated", where.size, largest(wide[where]))
-
-
-def cast_into(values: Float32Array, out: Array, data_type: int) -> None:
-    numkong.astype(values, _NAMES[data_type], out=out)
 
 
 def widened(values: Array) -> Float32Array:

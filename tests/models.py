@@ -5,6 +5,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 node = helper.make_node
+F32, F16 = TensorProto.FLOAT, TensorProto.FLOAT16
+WIDTH = 32
+ROWS = {"x": [4, WIDTH]}, {"y": [4, WIDTH]}
 
 
 def tensor(name, values, dtype=np.float32):
@@ -73,3 +76,14 @@ def contents(folder):
     """Return every file below a folder, hidden ones too."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def weight(name, scale=1.0, shape=(WIDTH, WIDTH)):
+    random = np.random.default_rng(list(name.encode()))
+    return tensor(name, random.standard_normal(shape) * scale / WIDTH**0.5)
+
+
+def chain(text):
+    """Return nodes from lines such as "y = Add a b"."""
+    lines = (line.split() for line in text.strip().splitlines())
+    return [node(op, inputs, [output]) for output, _, op, *inputs in lines]

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from convert_large import ModelError, convert, verify
-from tests import reference
+from convert_large import ModelError, SettingsError, compare, convert, verify
+from tests import half, reference
 from tests.cases import INVALID, VALID, write_case
 from tests.models import contents
 
@@ -14,6 +14,14 @@ SETTINGS = {
     "everything out": {"size_threshold": 0, "max_shard_size": "10kB"},
     "one file": {"split": False},
     "browser, buffered": {"naming": "transformers-js", "clip": False, "direct_io": False},
+}
+# Their outputs themselves are beyond FP16, so converting the outputs cannot be right.
+BEYOND_HALF = {
+    "scalars_and_empty",
+    "dtypes_external",
+    "dtypes_typed_fields",
+    "special_values",
+    "nan_beside_outlier",
 }
 STAYS_INLINE = {"large_shape_input", "strings", "sparse_inline", "sparse_external"}
 
@@ -68,6 +76,31 @@ async def test_model_proto_converts_like_its_file_and_is_not_modified(name, tmp_
 
     assert model.SerializeToString() == before
     reference.assert_converted(source, report.model)
+
+
+@pytest.mark.parametrize("options", [{}, {"weights_only": True}, {"convert_io": True}])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", VALID)
+async def test_valid_case_converts_to_half_precision(name, dtype, options, tmp_path, out):
+    source = write_case(tmp_path, name)
+    if (name, dtype) == ("initializers_as_inputs", "bf16"):
+        with pytest.raises(SettingsError, match="the target onnx"):
+            await convert(source, out, dtype=dtype, **options)
+        return
+    report = await convert(source, out, dtype=dtype, **options)
+
+    if reference.passes_checker(reference.normalised(source)):
+        half.assert_tidy(reference.normalised(report.model))
+    again = await convert(report.model, tmp_path / "again", dtype=dtype, **options)
+    assert reference.normalised(again.model) == reference.normalised(report.model)
+    if (inputs := source.with_name("inputs.npz")).exists():
+        if dtype == "fp16":
+            reference.session(report.model)
+        # An outlier either stays float32, or saturates just as clipping the source would make it.
+        originals = [reference.normalised(source, clip) for clip in (False, True)]
+        results = [await compare(original, report.model, inputs) for original in originals]
+        if not (options.get("convert_io") and name in BEYOND_HALF):
+            assert any(result.ok for result in results), results[0].failures
 
 
 @pytest.mark.parametrize("name", INVALID)

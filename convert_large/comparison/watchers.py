@@ -65,9 +65,14 @@ class FirstFaults:
 def _differ(known: tuple[tuple[int, ...], Array], value: Array) -> bool:
     if known[0] != value.shape:
         return True
-    expected, actual = known[1].astype(np.float64), _sample(value).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        expected, actual = known[1].astype(np.float64), _sample(value).astype(np.float64)
     # A mask is as good at -65504 as it was at float32's lowest value.
-    usable = np.isfinite(expected) & ~((expected < -FP16_MAX) & (actual < -FP16_MAX / 2))
+    usable = (
+        np.isfinite(expected)
+        & np.isfinite(actual)
+        & ~((expected < -FP16_MAX) & (actual < -FP16_MAX / 2))
+    )
     error = np.linalg.norm(expected[usable] - actual[usable])
     return not error <= _DIVERGED * np.linalg.norm(expected[usable]) + 1e-6
 

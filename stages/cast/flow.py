@@ -98,10 +98,13 @@ class Flow:
             lambda step: self.readers_of(step.outputs) if leaves(step) else (),
         )
 
-    def connected(self, steps: Iterable[Step], among: set[Step]) -> set[Step]:
+    def connected(self, steps: Iterable[Step], among: set[Step], cut: set[Step]) -> set[Step]:
+        """Return what the steps are joined to either way, but not by the inputs of `cut`."""
+
         def neighbours(step: Step) -> Iterator[Step]:
-            yield from self.readers_of(step.outputs)
-            yield from (self.maker[o.value] for o in step.inputs if o.value in self.maker)
+            yield from (reader for reader in self.readers_of(step.outputs) if reader not in cut)
+            if step not in cut:
+                yield from (self.maker[o.value] for o in step.inputs if o.value in self.maker)
 
         return _flood(steps, among.__contains__, neighbours)
 
@@ -121,7 +124,7 @@ class Flow:
 
     def _add_node(self, node: Node) -> None:
         types, signature = self.graph.types, self.graph.signatures[node]
-        is_cast = node.op in ("Cast", "CastLike") and signature is not None
+        is_cast = node.op in ("Cast", "CastLike") and bool(signature and node.inputs)
         uses = [(node, slot) for slot in range(len(node.inputs))]
         made = [(node.scope, name) for name in node.outputs if name]
         step = self._step(node.op, node, uses[:1] if is_cast else uses, made)
@@ -135,6 +138,8 @@ class Flow:
             or bool(node.subgraphs)
             or node.op in operators.QUANTIZATION
             or node.op == "BitCast"
+            or signature.domain == "ai.onnx.ml"
+            or (is_cast and self.graph.type_of(node.scope, node.inputs[0]) is None)
             or any(isinstance(types.get(value), bytes) for value in touched)
         )
         self._classify(step)

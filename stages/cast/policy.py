@@ -11,7 +11,7 @@ from convert_large.pipeline.walk import Node, Value
 from convert_large.stages.cast import operators
 from convert_large.stages.cast.flow import BRANCH, CARRY, FLOATS, Flow, Step, Use
 from convert_large.stages.cast.rules import A_FEW, Misfits, Rules
-from convert_large.stages.graph.editing import body
+from convert_large.stages.graph.editing import USUAL_OPSET, body
 from convert_large.stages.graph.signatures import FLOAT, FLOAT16, signature
 from convert_large.stages.limits import LARGEST
 from convert_large.stages.patterns import Patterns
@@ -62,22 +62,22 @@ class Policy:
 
         self._kept_constants = self._find_kept_constants()
         willing = [s for s in flow.steps if s not in rules.float32 and self._may_halve(s, limit)]
-        able = set(willing) if wishes.weights_only else set(filter(self._is_supported, willing))
+        able = set(filter(self._is_supported, willing))
         self.refused = [step for step in willing if step.weights and step not in able]
         for step in flow.steps:
             # A weight that is rearranged in float32 would be narrowed at run time, unsaturated.
             makers = (flow.maker.get(o.value) for o in step.inputs if flow.count(o.value) > A_FEW)
             if any(maker and maker not in able for maker in makers):
                 able.discard(step)
-        halved = flow.connected(filter(self._gains, able), able)
+        halved = flow.connected(filter(self._gains, able), able, cut=self._writers)
+        if self.refused and not any(step.weights for step in halved):
+            raise self._nothing_convertible()
         if wishes.weights_only:
             self.typing.stored_half = self._weights_read_only_by(halved)
             halved = set()
         for step in flow.steps:
             if not step.frozen:
                 self._assign(step, self._half if step in halved else FLOAT)
-        if self.refused and not any(step.weights for step in halved):
-            raise self._nothing_convertible()
 
     def _type_boundary(self) -> None:
         """Apply `--convert-io`."""
@@ -85,8 +85,10 @@ class Policy:
 
         def converts(role: str, name: str) -> bool:
             chosen = wishes.convert_io.match(name) and not wishes.keep.match(name)
-            if chosen and not self._target.takes(role, self._half):
-                raise SettingsError(f"the target {self._target.name} takes no {role} of that type.")
+            if chosen and not (self._target.takes(role, self._half) and self._can_store()):
+                raise SettingsError(
+                    f"the target {self._target.name} cannot take this type for {name!r}."
+                )
             return chosen
 
         for info in body(main).input:
@@ -106,13 +108,10 @@ class Policy:
 
     def _find_kept_constants(self) -> set[Value]:
         graph, keep = self._flow.graph, self._wishes.keep
-        trained = {
-            name
-            for training in graph.model.training_info
-            for binding in (*training.initialization_binding, *training.update_binding)
-            for name in [binding.key]
-        }
+        trained: set[object] = set()  # The training graphs keep their types.
         for training in graph.model.training_info:
+            bindings = (*training.initialization_binding, *training.update_binding)
+            trained.update(binding.key for binding in bindings)
             trained.update(name for node in training.algorithm.node for name in node.input)
         return {
             value
@@ -170,13 +169,17 @@ class Policy:
     def _is_supported(self, step: Step) -> bool:
         if not step.signature:
             return True
-        target = self._target
-        cast = signature("", "Cast", self._flow.graph.opsets.get("", 0))
+        return self._can_store() and (
+            self._wishes.weights_only
+            or self._target.supports(step.signature, self._variables(step), self._half)
+        )
+
+    def _can_store(self) -> bool:
+        cast = signature("", "Cast", self._flow.graph.opsets.get("", USUAL_OPSET))
         return (
             cast is not None
-            and target.supports(cast, frozenset(["T1", "T2"]), self._half)
-            and target.takes("constant", self._half)
-            and target.supports(step.signature, self._variables(step), self._half)
+            and self._target.supports(cast, frozenset(["T1", "T2"]), self._half)
+            and self._target.takes("constant", self._half)
         )
 
     def _gains(self, step: Step) -> bool:
@@ -248,9 +251,10 @@ class Policy:
         )
 
     def _nothing_convertible(self) -> SettingsError:
-        ops = ", ".join(sorted({step.op for step in self.refused}))
-        opset = self._flow.graph.opsets.get("")
+        ops = ", ".join(sorted({step.op for step in self.refused})) if self._can_store() else "Cast"
+        advice = ", or --weights-only" if self._can_store() else ", or export with a later opset"
         return SettingsError(
             f"the target {self._target.name} leaves no weight convertible: it cannot run {ops} "
-            f"in this type at opset {opset}. Try another --dtype or --target, or --weights-only."
+            f"in this type at opset {self._flow.graph.opsets.get('')}. "
+            f"Try another --dtype or --target{advice}."
         )

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Scope, Value
 from convert_large.stages.cast import operators
-from convert_large.stages.cast.flow import Flow, Operand
+from convert_large.stages.cast.flow import FLOATS, Flow, Operand
 from convert_large.stages.cast.policy import HEADROOM, Typing
 from convert_large.stages.cast.rules import A_FEW
 from convert_large.stages.graph.editing import Editor, body
@@ -151,9 +151,13 @@ class Rewrite:
             self._rewrite(subgraph)
         self._editor.keep(node)
         for slot, name in enumerate(node.outputs):
-            if (value := (scope, name)) not in self._typing.made:
+            data_type = self._typing.made.get(value := (scope, name), self._graph.types.get(value))
+            if (
+                value in self._graph.constants
+                or not isinstance(data_type, int)
+                or data_type not in FLOATS
+            ):
                 continue
-            data_type = self._typing.made[value]
             if scope is self._graph.main and self._is_output_in_other_type(value, data_type):
                 name = self._name_for(value, data_type)
             self._versions[value][data_type] = name

@@ -87,6 +87,10 @@ class Rules:
         """
         flow, writers = self._flow, set()
         sums = [s for s in flow.steps if s.op in operators.SUMS and len(flow.variables(s)) > 1]
+        # GELU's x + x³ looks like a skip connection.
+        cubes = _outputs(step for step in flow.steps if step.op == "Pow")
+        polynomials = set(flow.readers_of(_outputs(flow.downstream(cubes, self._passes_on))))
+        sums = [step for step in sums if step not in polynomials]
         normed = [s for s in sums if s in near_sensitive or s.op in operators.SENSITIVE]
         for steps, kinds in ((sums, operators.PRODUCTS), (normed, operators.CONVOLUTIONS)):
             terms = [operand.value for step in steps for operand in step.inputs]

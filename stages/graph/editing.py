@@ -12,7 +12,7 @@ from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Scope, Value
 from convert_large.stages.graph.types import TypedGraph
 
-_USUAL_OPSET = 17
+USUAL_OPSET = 17
 
 
 class Editor:
@@ -74,7 +74,7 @@ class Editor:
 
     def finish(self) -> None:
         if "" not in self._graph.opsets:  # A model of ai.onnx.ml operators alone.
-            self._graph.model.opset_import.add(domain="", version=_USUAL_OPSET)
+            self._graph.model.opset_import.add(domain="", version=USUAL_OPSET)
         for scope, emitted in self._emitted.items():
             nodes = self._constants[scope] + emitted
             position = {id(proto): index for index, proto in enumerate(nodes)}
