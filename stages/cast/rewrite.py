@@ -119,21 +119,27 @@ class Rewrite:
         results: set[str] = set()
         for operand in self._outputs(scope):
             info, data_type = graph.output[operand.slot], self._wanted(operand)
-            name = self._get(scope, operand.value, data_type)
-            if scope is self._graph.main:
-                if name != info.name and info.name not in results:
-                    self._editor.add(scope, "Identity", [name], info.name)
-            elif name != info.name:
-                # A subgraph's results must be its own, and distinct.
-                is_own = self._casts.get((scope, operand.value, data_type)) == name
-                if name in results or not is_own:
-                    name = self._editor.add(
-                        scope, "Identity", [name], self._editor.fresh_name(name)
-                    )
-                info.name = name
+            if info.name not in results or scope is not self._graph.main:
+                info.name = self._make_result(scope, operand.value, data_type, info.name, results)
             results.add(info.name)
             if data_type != operand.data_type:
                 info.type.tensor_type.elem_type = data_type
+
+    def _make_result(
+        self, scope: Scope, value: Value, data_type: int, name: str, taken: set[str]
+    ) -> str:
+        """The main graph's outputs keep their names. A subgraph's must be its own, and distinct."""
+        versions = self._versions_of(value)
+        if scope is self._graph.main:
+            if self._get(scope, value, data_type) == name:
+                return name
+        elif versions.get(data_type) == name and name not in taken:
+            return name
+        else:
+            name = self._editor.fresh_name(f"{value[1]}_{_SUFFIXES[data_type]}")
+        if data_type in versions:
+            return self._editor.add(scope, "Identity", [versions[data_type]], name)
+        return self._editor.add(scope, "Cast", [next(iter(versions.values()))], name, to=data_type)
 
     def _rewrite_node(self, node: Node) -> None:
         scope, proto, scaled = node.scope, node.proto, self._typing.scaled.get(node, ())
