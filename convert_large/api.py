@@ -3,6 +3,7 @@
 from convert_large.batch import BatchItem, BatchReport, convert_batch, convert_batch_sync
 from convert_large.comparison import Comparison, calibrate, compare, compare_sync
 from convert_large.conversion import convert, convert_sync
+from convert_large.inspection import Inspection, inspect, inspect_sync
 from convert_large.options import Options
 from convert_large.pipeline import (
     ConversionError,
@@ -20,6 +21,7 @@ __all__ = [
     "BatchReport",
     "Comparison",
     "ConversionError",
+    "Inspection",
     "ModelError",
     "Options",
     "OutputError",
@@ -35,6 +37,8 @@ __all__ = [
     "convert_batch",
     "convert_batch_sync",
     "convert_sync",
+    "inspect",
+    "inspect_sync",
     "verify",
     "verify_sync",
 ]

@@ -16,6 +16,7 @@ from convert_large.pipeline.events import Listener
 from convert_large.stages import Cast, Clip, Loader, Split, Writer
 from convert_large.trace import traced
 
+DTYPES = ("fp16", "bf16")
 StrPath = str | os.PathLike[str]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]
@@ -35,6 +35,19 @@ def numpy_dtype(data_type: int) -> np.dtype[Any]:
 @cache
 def bits(data_type: int) -> int:
     return _PACKED_BITS.get(data_type) or numpy_dtype(data_type).itemsize * 8
+
+
+def name(data_type: int) -> str:
+    lower = TensorProto.DataType.Name(data_type).lower()
+    return {"float": "float32", "double": "float64"}.get(lower, lower)
+
+
+def unpack(data: Bytes, data_type: int, shape: tuple[int, ...]) -> Array:
+    """Return raw bytes as an array with one item for each value, however narrow."""
+    if data_type in _PACKED_BITS:
+        packed = TensorProto(data_type=data_type, dims=shape, raw_data=data.tobytes())
+        return numpy_helper.to_array(packed)
+    return data.view(numpy_dtype(data_type)).reshape(shape)
 
 
 def byte_count(data_type: int, count: int) -> int:

@@ -37,7 +37,8 @@ class Plan:
         self.tensors: list[Tensor] = []
         """The numeric tensors to stream, in graph order."""
         self.chunk_size = CHUNK_SIZE
-        self.source_files: list[Path] = []
+        self.source_files: dict[Path, int] = {}
+        """The size of each file that the source reads."""
         self.shards: dict[str, int] = {}
         """The size of each data file, by name."""
         self.notices: list[str] = []

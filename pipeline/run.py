@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from onnx import TensorProto
-
+from convert_large.pipeline import dtypes
 from convert_large.pipeline.events import Event, Listener, Notice
 from convert_large.pipeline.plan import Plan
 from convert_large.pipeline.report import Effort, Finding, OutputFile, Report, merge_findings
@@ -59,7 +58,7 @@ class Run:
     def report(self, effort: Effort, *, dry_run: bool = False) -> Report:
         findings = list(self.all_findings())
         retyped = (
-            TensorProto.DataType.Name(tensor.data_type).lower()
+            dtypes.name(tensor.data_type)
             for tensor in self.plan.tensors
             if tensor.data_type != tensor.root.data_type
         )

@@ -34,6 +34,10 @@ def python(code):
     return lambda model, out: [sys.executable, "-c", f"import sys\n{code}", model, out]
 
 
+def inspect(html=False):
+    return lambda model, out: [COMMAND, "inspect", model, *["--html", out / "page.html"] * html]
+
+
 def cp(model, out):
     return ["cp", "-r", "--reflink=never", model.parent, out]
 
@@ -77,6 +81,9 @@ SCENARIOS = {
     "small-fp16": Scenario(
         "100mb", {OURS: ours("--dtype", "fp16"), "onnxruntime": peer("ort_float16")}
     ),
+    "reading": Scenario(
+        "4gb", {OURS: ours(), "inspect": inspect(), "inspect --html": inspect(html=True)}
+    ),
     "small": Scenario("100mb", {OURS: ours(), "load + save": peer("load_save")}),
     "small-warm": Scenario("100mb", {OURS: ours(), "load + save": peer("load_save")}, cold=False),
 }
@@ -99,6 +106,7 @@ def measure(command, out):
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise SystemExit(f"failed: {command}")
+    out.mkdir(exist_ok=True)
     for path in (out, *out.rglob("*")):
         fd = os.open(path, os.O_RDONLY)
         os.fsync(fd)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check clip and split on real models: `check_real_models.py MODEL.onnx...`.
+"""Check clip, split and inspect on real models: `check_real_models.py MODEL.onnx...`.
 
 Each output must equal the tests' numpy reference bit for bit, pass onnx's checker, and run in
 onnxruntime. With an `inputs.npz` beside the model, its results are compared with the source's.
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from convert_large import convert_sync
+from convert_large import convert_sync, inspect_sync
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import reference
@@ -27,6 +27,8 @@ def check(source):
         onnx.checker.check_model(report.model, full_check=True)
         converted = reference.session(report.model)
         print(f"{source}: equals the reference, in {len(report.files) - 1} shards")
+        reference.assert_statistics(source, inspect_sync(source))
+        print("  its statistics equal numpy's")
         for finding in report.changed + report.left_alone:
             print(f"  {finding}")
         if (inputs := source.with_name("inputs.npz")).exists():

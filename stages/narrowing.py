@@ -1,28 +1,20 @@
 """Casts between float32, FP16 and BF16: to nearest even, with finite values staying finite."""
 
-from typing import Any
-
 import numkong
 import numpy as np
-from onnx import TensorProto
 
-from convert_large.pipeline import Chunk
+from convert_large.pipeline import Chunk, dtypes
 from convert_large.pipeline.dtypes import Array
 from convert_large.stages.limits import LARGEST, Float32Array, beyond, largest, within
 
 _BLOCK = 2**19  # Still in cache for the range check after the cast.
-_NAMES: dict[int, Any] = {
-    TensorProto.FLOAT: "float32",
-    TensorProto.FLOAT16: "float16",
-    TensorProto.BFLOAT16: "bfloat16",
-}
 
 
 def cast_chunk(source: Chunk, target: Chunk) -> None:
     values, out, data_type = source.values, target.values, target.tensor.data_type
     for start in range(0, values.size, _BLOCK):
         wide, narrow = widened(values[start : start + _BLOCK]), out[start : start + _BLOCK]
-        numkong.astype(wide, _NAMES[data_type], out=narrow)
+        numkong.astype(wide, dtypes.name(data_type), out=narrow)  # type: ignore[arg-type]
         if within(wide, LARGEST[data_type]):
             continue
         # numkong's rounding to BF16 can carry a NaN into infinity or zero.

@@ -1,7 +1,5 @@
 """Split: give each large tensor its address in a data file."""
 
-from collections.abc import Hashable
-
 from convert_large.pipeline import Plan, SettingsError, Stage, Tensor
 from convert_large.pipeline.sizes import (
     GIB,
@@ -16,6 +14,7 @@ from convert_large.pipeline.sizes import (
 from convert_large.pipeline.stage import Phase
 from convert_large.pipeline.tensor import Address
 from convert_large.stages.names import NAMINGS, shard_name
+from convert_large.stages.ties import merge_ties
 
 _DEFAULT_THRESHOLD = 1024
 _DEFAULT_SHARD_SIZE = 10 * GIB
@@ -51,7 +50,7 @@ class Split(Stage):
         }
 
     def plan(self, plan: Plan) -> None:
-        plan.tensors = self._untied(plan.tensors)
+        plan.tensors = merge_ties(plan.tensors, self._moves_out)
         external = [tensor for tensor in plan.tensors if self._moves_out(tensor)]
         shard, end = "", 0
         for tensor in external:
@@ -67,17 +66,6 @@ class Split(Stage):
 
     def _moves_out(self, tensor: Tensor) -> bool:
         return tensor.nbytes > self._threshold and not tensor.place.inline
-
-    def _untied(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Keep one of each set of tensors that come from the same bytes and end as the same."""
-        groups: dict[Hashable, list[Tensor]] = {}
-        for tensor in tensors:
-            origin = tensor.root.origin
-            can_share = origin is not None and self._moves_out(tensor)
-            groups.setdefault((origin, tensor.recipe()) if can_share else tensor, []).append(tensor)
-        for first, *others in groups.values():
-            first.ties = tuple(others)
-        return [group[0] for group in groups.values()]
 
     def _check(self, plan: Plan, external: list[Tensor]) -> None:
         for_browser = self._naming == "transformers-js"

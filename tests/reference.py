@@ -89,3 +89,43 @@ def passes_checker(model):
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return False
     return True
+
+
+def assert_statistics(source, inspection):
+    """Every tensor's figures equal numpy's. Names repeat, so tensors are paired by value."""
+    model, expected = normalised(source), []
+    arrays = [numpy_helper.to_array(tensor) for tensor in tensors(model)]
+    for attribute in messages(model):
+        if isinstance(attribute, AttributeProto) and attribute.name.startswith("value_float"):
+            arrays.append(np.float32(attribute.floats or [attribute.f]))
+    for array in (a for a in arrays if a.size and a.dtype.kind not in "OUc"):
+        with np.errstate(all="ignore"):
+            values = array.astype(np.float64).ravel()
+            finite = values[np.isfinite(values)]
+            floats = finite if "float" in array.dtype.name else finite[:0]
+            zero = np.count_nonzero((floats != 0) & (floats.astype(np.float16) == 0))
+        counts = [np.isnan(values).sum(), np.isinf(values).sum(), (abs(floats) > 65504).sum(), zero]
+        if finite.size:
+            peak = abs(finite).max() or 1
+            moments = [
+                (finite / peak).mean() * peak,
+                np.sqrt(np.square(finite / peak).mean()) * peak,
+            ]
+            expected.append([finite.size, *counts, finite.min(), finite.max(), *moments])
+        else:
+            expected.append([0, *counts, 0, 0, 0, 0])
+    names = [
+        "finite",
+        "nan",
+        "infinite",
+        "beyond_fp16",
+        "zero_in_fp16",
+        "min",
+        "max",
+        "mean",
+        "rms",
+    ]
+    actual = [[getattr(t.figures, n) or 0 for n in names] for t in inspection.tensors if t.figures]
+    for ours, theirs in zip(sorted(actual), sorted(expected), strict=True):
+        assert ours[:7] == theirs[:7]
+        np.testing.assert_allclose(ours[7:], theirs[7:], rtol=0, atol=1e-6 * theirs[8])

@@ -1,6 +1,7 @@
 """The commands' flags. This imports nothing heavy, so that `--help` answers at once."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Container
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ _OTHER_COMMANDS = """\
 other commands, each with its own --help:
   convert-large batch SOURCE... OUT       convert many models and folders
   convert-large verify OUT                check models against their manifests
+  convert-large inspect MODEL             see what a conversion would do
   convert-large compare SOURCE CONVERTED  run both as a GPU would, and compare
 """
 
@@ -80,9 +82,21 @@ def _compare(parser: ArgumentParser) -> None:
     flag("--max-kl", metavar="X", type=float, help="fail above this, for logits (default: 0.02)")
 
 
-def _add_options(parser: ArgumentParser) -> None:
+def _inspect(parser: ArgumentParser) -> None:
+    parser.description = "Show what is in a model, and where half precision or int4 would hurt."
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument(
+        "--no-values", dest="values", action="store_false", help="read only the graph"
+    )
+    parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
+    _add_options(parser, only=("max_memory", "workers"))
+
+
+def _add_options(parser: ArgumentParser, only: Container[str] = ()) -> None:
     groups: dict[str, Any] = {}
     for field in fields(Options):
+        if only and field.name not in only:
+            continue
         title, flag = field.metadata["group"], dict(field.metadata["flag"])
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
@@ -96,4 +110,10 @@ def _add_options(parser: ArgumentParser) -> None:
         groups[title].add_argument(f"--{name}", dest=field.name, default=None, **flag)
 
 
-_COMMANDS = {"": _convert, "batch": _batch, "verify": _verify, "compare": _compare}
+_COMMANDS = {
+    "": _convert,
+    "batch": _batch,
+    "verify": _verify,
+    "compare": _compare,
+    "inspect": _inspect,
+}

@@ -28,7 +28,13 @@ _RESUME = "Run the same command again to resume."
 
 
 def run(arguments: Namespace) -> int:
-    commands = {"convert": _convert, "batch": _batch, "verify": _verify, "compare": _compare}
+    commands = {
+        "convert": _convert,
+        "batch": _batch,
+        "verify": _verify,
+        "compare": _compare,
+        "inspect": _inspect,
+    }
     return commands[arguments.command](arguments)
 
 
@@ -62,6 +68,14 @@ def _compare(arguments: Namespace) -> int:
     names = ("source", "converted", "inputs", "seed", "logits", "min_cosine", "max_kl")
     job = partial(compare_sync, **{k: v for k, v in vars(arguments).items() if k in names})
     return _run(job, summary.show_comparison, arguments, lambda result: list(result.failures))
+
+
+def _inspect(arguments: Namespace) -> int:
+    from convert_large.cli.inspection import show_inspection
+    from convert_large.inspection import inspect_sync
+
+    settings = {"values": arguments.values, "html": arguments.html, **arguments.options}
+    return _run(partial(inspect_sync, arguments.model, **settings), show_inspection, arguments)
 
 
 def _run(

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 
-from convert_large.cli.text import count, plain, say
+from convert_large.cli.text import MAX_ROWS, count, say, table
 from convert_large.pipeline import ConversionError, Finding, Report
 from convert_large.pipeline.sizes import format_size
 
@@ -17,8 +14,6 @@ if TYPE_CHECKING:
     from convert_large.batch import BatchItem, BatchReport
     from convert_large.comparison import Comparison
     from convert_large.verification import Verification
-
-_MAX_ROWS = 20
 
 
 def show_report(console: Console, report: Report) -> None:
@@ -33,7 +28,7 @@ def show_report(console: Console, report: Report) -> None:
         timing = f"in {effort.seconds:.1f} s, at {rate}/s"
         say(console, ("Wrote ", "bold green"), f"{report.model} ({contents}) {timing}")
     rows = [(f.path.name, format_size(f.size), f"{f.tensors:,}") for f in report.files]
-    _table(console, ("File", ">Size", ">Tensors"), rows)
+    table(console, ("File", ">Size", ">Tensors"), rows)
     for dtype, number in report.retyped.items():
         say(
             console,
@@ -51,13 +46,13 @@ def _show_findings(console: Console, report: Report) -> None:
     for action in dict.fromkeys(finding.action for finding in report.changed):
         findings = [finding for finding in report.changed if finding.action == action]
         say(console, (f"{action.capitalize()} {count(len(findings), 'tensor')}:", "bold"))
-        _table(console, ("Tensor", ">Values", ">Largest"), [_cells(f) for f in findings])
+        table(console, ("Tensor", ">Values", ">Largest"), [_cells(f) for f in findings])
     if not report.changed:
         say(console, "No value changed." if not report.retyped else "No value was out of range.")
     if report.left_alone:
         say(console, ("Left alone, although beyond the range of FP16:", "bold yellow"))
         rows = [(*_cells(finding), finding.reason) for finding in report.left_alone]
-        _table(console, ("Tensor", ">Values", ">Largest", "Because of"), rows)
+        table(console, ("Tensor", ">Values", ">Largest", "Because of"), rows)
 
 
 def _cells(finding: Finding) -> tuple[str, ...]:
@@ -69,7 +64,7 @@ def show_batch(console: Console, batch: BatchReport) -> None:
         (str(item.source), _outcome(item), *_figures(item), str(item.target) if item.report else "")
         for item in batch.models
     ]
-    _table(console, ("Model", "Result", ">Size", ">Changed", "Output"), rows, limit=len(rows))
+    table(console, ("Model", "Result", ">Size", ">Changed", "Output"), rows, limit=len(rows))
     reports = [item.report for item in batch.models if item.report]
     for item in batch.models:
         for finding in item.report.left_alone if item.report else ():
@@ -121,7 +116,7 @@ def show_comparison(console: Console, result: Comparison) -> None:
         )
         for output in sorted(result.outputs, key=lambda o: (o.top1 is None, o.cosine))
     ]
-    _table(console, ("Output", ">Cosine", ">Largest error", ">Top-1", ">KL"), rows)
+    table(console, ("Output", ">Cosine", ">Largest error", ">Top-1", ">KL"), rows)
     inputs = (
         "made-up inputs; real ones (--inputs) prove more"
         if result.made_up_inputs
@@ -132,7 +127,7 @@ def show_comparison(console: Console, result: Comparison) -> None:
 
 
 def damage_messages(result: Verification) -> list[str]:
-    messages = [f"{damage.file} {damage.problem}." for damage in result.damage[:_MAX_ROWS]]
+    messages = [f"{damage.file} {damage.problem}." for damage in result.damage[:MAX_ROWS]]
     hidden = len(result.damage) - len(messages)
     return messages + [f"and {hidden:,} more; --json lists them all."] * (hidden > 0)
 
@@ -147,21 +142,3 @@ def failure_messages(batch: BatchReport) -> list[str]:
 
 def describe(error: Exception) -> str:
     return str(error) if isinstance(error, ConversionError) else f"unexpected {error!r}"
-
-
-def _table(
-    console: Console, headers: Sequence[str], rows: Sequence[Sequence[str]], limit: int = _MAX_ROWS
-) -> None:
-    """Print rows under headers; a leading ">" aligns a column to the right."""
-    table = Table(box=None, header_style="dim", pad_edge=False)
-    for header in headers:
-        numeric = header.startswith(">")
-        justify: Literal["right", "left"] = "right" if numeric else "left"
-        table.add_column(header.lstrip(">"), justify=justify, no_wrap=numeric, overflow="fold")
-    for row in rows[:limit]:
-        table.add_row(*map(plain, row))
-    if not console.is_terminal:
-        console.width = 10_000  # A log has no edge, and a folded name cannot be searched for.
-    console.print(Padding(table, (0, 0, 0, 2), expand=False))
-    if len(rows) > limit:
-        say(console, (f"  and {len(rows) - limit:,} more; --json lists them all", "dim"))

@@ -1,15 +1,16 @@
-"""Names from models and disks, as harmless text."""
+"""Printing in which no name can act as markup or as an escape code."""
+
+from collections.abc import Sequence
+from typing import Literal
 
 from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
+from convert_large.names import printable
 
-def printable(text: object) -> str:
-    """Spell out escape codes, line breaks and anything else that a terminal would act on."""
-    string = str(text)
-    if string.isprintable():
-        return string
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in string)
+MAX_ROWS = 20
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -28,3 +29,21 @@ def say(console: Console, *parts: str | tuple[str, str]) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def table(
+    console: Console, headers: Sequence[str], rows: Sequence[Sequence[str]], limit: int = MAX_ROWS
+) -> None:
+    """Print rows under headers; a leading ">" aligns a column to the right."""
+    grid = Table(box=None, header_style="dim", pad_edge=False)
+    for header in headers:
+        numeric = header.startswith(">")
+        justify: Literal["right", "left"] = "right" if numeric else "left"
+        grid.add_column(header.lstrip(">"), justify=justify, no_wrap=numeric, overflow="fold")
+    for row in rows[:limit]:
+        grid.add_row(*map(plain, row))
+    if not console.is_terminal:
+        console.width = 10_000  # A log has no edge, and a folded name cannot be searched for.
+    console.print(Padding(grid, (0, 0, 0, 2), expand=False))
+    if len(rows) > limit:
+        say(console, (f"  and {len(rows) - limit:,} more; --json lists them all", "dim"))

@@ -41,13 +41,7 @@ class LazyModel:
         if id(proto) not in self._tensors:  # Strings stay in the graph.
             return numpy_helper.to_array(proto)
         tensor = self._tensors[id(proto)]
-        data = self._bytes(tensor.root)
-        if dtypes.bits(tensor.data_type) < 8:
-            packed = TensorProto(
-                data_type=tensor.data_type, dims=tensor.shape, raw_data=bytes(data)
-            )
-            return numpy_helper.to_array(packed)
-        return data.view(tensor.dtype).reshape(tensor.shape)
+        return dtypes.unpack(self._bytes(tensor.root), tensor.data_type, tensor.shape)
 
     def _read_place(self, place: Place) -> Array:
         if place.floats is None:

@@ -71,7 +71,7 @@ class Loader(Source):
             if tensor.held is None and tensor.origin is None:
                 raise tensor.place.error("has no data")
         self._files = [*files, *data_files.opened]
-        plan.source_files = [file.path for file in self._files]
+        plan.source_files = {file.path: file.stamp.size for file in self._files}
         plan.chunk_size = self._chunk_size
         if isinstance(source, ModelFile):
             stamps = repr([tuple(file.stamp) for file in self._files]).encode()

@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from onnx import TensorProto
-
-from convert_large.pipeline import SettingsError
+from convert_large.pipeline import SettingsError, dtypes
 from convert_large.pipeline.sizes import MIB
 from convert_large.stages.graph.signatures import Signature
 from convert_large.stages.targets.base import Target
@@ -29,7 +27,6 @@ _OPERATORS = {
     "MultiHeadAttention": _ATTENTION,
     "GroupQueryAttention": f"{_ATTENTION} expand scatterND where",
 }  # fmt: skip
-_TYPE_NAMES: dict[int, str] = {TensorProto.FLOAT: "float32"}
 
 
 class WebNN(Target):
@@ -40,7 +37,7 @@ class WebNN(Target):
         self.max_tensor_bytes = self._limits.get("maxTensorByteLength")
 
     def takes(self, role: str, data_type: int) -> bool:
-        return role not in self._limits or _name(data_type) in _types(self._limits[role])
+        return role not in self._limits or dtypes.name(data_type) in _types(self._limits[role])
 
     def _runs(self, signature: Signature, variables: frozenset[str], data_type: int) -> bool:
         names = _OPERATORS.get(signature.op, signature.op[:1].lower() + signature.op[1:])
@@ -49,7 +46,7 @@ class WebNN(Target):
             listed = list(map(_types, operands.values())) if isinstance(operands, dict) else []
             # Indices and conditions list no float, and are not the slots in question.
             slots = [types for types in listed if "float32" in types or "float16" in types]
-            if not slots or any(_name(data_type) not in types for types in slots):
+            if not slots or any(dtypes.name(data_type) not in types for types in slots):
                 return False
         return True
 
@@ -81,7 +78,3 @@ def _read(path: Path) -> dict[str, Any]:
 def _types(limits: object) -> list[object]:
     types = limits.get("dataTypes") if isinstance(limits, dict) else None
     return types if isinstance(types, list) else []
-
-
-def _name(data_type: int) -> str:
-    return _TYPE_NAMES.get(data_type) or TensorProto.DataType.Name(data_type).lower()

@@ -1,0 +1,81 @@
+"""`inspect()`: the Loader and the Statistics sink, and a plan for each `--dtype`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from onnx import ModelProto
+
+from convert_large.blocking import blocking
+from convert_large.conversion import DTYPES, middle_stages
+from convert_large.inspection.result import Inspection, summarise
+from convert_large.options import Options
+from convert_large.pipeline import ConversionError, Pipeline, Plan, Sink
+from convert_large.pipeline.events import Listener
+from convert_large.pipeline.sizes import Size
+from convert_large.pipeline.threads import Threads, in_own_task
+from convert_large.stages import Loader, Statistics
+from convert_large.stages.writer import checks
+from convert_large.stages.writer.graph_file import GraphFile
+
+_PICTURES = 8
+
+
+async def inspect(
+    model: str | os.PathLike[str] | ModelProto,
+    *,
+    values: bool = True,
+    html: str | os.PathLike[str] | None = None,
+    max_memory: Size | None = None,
+    workers: int | None = None,
+    listeners: Iterable[Listener] = (),
+) -> Inspection:
+    """Describe a model. Without `values`, only its graph is read. `html` is a page to write."""
+
+    class Keeping(Statistics):
+        def plan(self, plan: Plan) -> None:
+            super().plan(plan)
+            plans.append(plan)
+            if html is not None:
+                checks.check_spares_source([Path(html)], plan.source_files)
+                checks.check_room(Path(html).parent, 0)
+
+    async def run() -> Inspection:
+        statistics = Keeping(_PICTURES if html is not None else 0)
+        pipeline = Pipeline(
+            Loader(model), statistics, max_memory=max_memory, workers=workers, listeners=listeners
+        )
+        await (pipeline.run() if values else pipeline.dry_run())
+        sizes = {dtype: await _converted_size(model, dtype) for dtype in DTYPES}
+        with Threads() as threads:
+            result = await threads.run(summarise, plans[0], statistics.figures, sizes)
+            if html is not None:
+                from convert_large.inspection.page import write_page  # It loads jinja2.
+
+                await threads.run(write_page, Path(html), result, statistics)
+        return result
+
+    plans: list[Plan] = []
+    return await in_own_task(run)
+
+
+class _Measure(Sink):
+    size = 0
+
+    def plan(self, plan: Plan) -> None:
+        self.size = GraphFile(plan).size + sum(plan.shards.values())
+
+
+async def _converted_size(model: str | os.PathLike[str] | ModelProto, dtype: str) -> int | None:
+    measure = _Measure()
+    try:
+        stages = middle_stages(Options(dtype=dtype))
+        await Pipeline(Loader(model), *stages, measure, max_memory=2**62).dry_run()
+    except ConversionError:
+        return None
+    return measure.size
+
+
+inspect_sync = blocking(inspect)

@@ -1,0 +1,161 @@
+"""Windowed reduction: one kernel for every kind, float type and window.
+
+Windows tile the input, so the stride is the window, and those at the far edges may be smaller.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from convert_large.pipeline.dtypes import Array
+from convert_large.stages.narrowing import widened
+
+_BAND = 2**20  # Values per task: enough that threads rarely meet at the interpreter's lock.
+_NARROW = 12  # Below this width, numpy is quicker across windows than within them.
+
+
+@dataclass(frozen=True)
+class Kind:
+    fold: np.ufunc
+    """Joins two values. It must be associative."""
+    identity: float
+    prepare: Callable[[Array], Array] = lambda values: values
+    finish: Callable[[Array, Array], Array] | None = None
+    """Makes the results from the folded values and the windows' sizes."""
+
+
+MAX = Kind(np.maximum, -math.inf)
+MIN = Kind(np.minimum, math.inf)
+AVERAGE = Kind(np.add, 0, finish=lambda total, count: np.divide(total, count, out=total))
+
+
+def lp(p: float) -> Kind:
+    prepare = np.square if p == 2 else lambda values: np.abs(values) ** p
+    return Kind(np.add, 0, prepare, lambda total, count: total ** (1 / p))
+
+
+class Partial(NamedTuple):
+    """Folded values for a rectangle of windows, which other chunks may also have a share in."""
+
+    row: int
+    column: int
+    folded: Array
+
+
+class Pooling:
+    """Pools an array that arrives in flat chunks. `fold` is safe to call from many threads."""
+
+    def __init__(self, kind: Kind, shape: tuple[int, ...], window: int | tuple[int, ...]) -> None:
+        window = (window,) if isinstance(window, int) else window
+        if len(shape) != len(window) or len(shape) not in (1, 2) or min(window) < 1:
+            raise ValueError(f"cannot pool the shape {shape} with the window {window}")
+        self._kind = kind
+        self.shape = tuple(-(-size // step) for size, step in zip(shape, window, strict=True))
+        self._rows, self._columns = (1, *shape)[-2:]
+        self._height, self._width = (1, *window)[-2:]
+
+    def fold(self, values: Array, start: int = 0) -> list[Partial]:
+        """Fold the values that begin at `start` in the flattened array."""
+        prepared = self._kind.prepare(values if values.dtype == np.float64 else widened(values))
+        partials = []
+        for row, column, block in _rectangles(prepared, start, self._columns):
+            block = self._fold_axis(block, 0, self._height, row)
+            block = self._fold_axis(block, 1, self._width, column)
+            if np.may_share_memory(block, values):  # The caller may reuse its buffer.
+                block = block.copy()
+            partials.append(Partial(row // self._height, column // self._width, block))
+        return partials
+
+    def combine(self, partials: Iterable[Partial], dtype: type[np.floating] = np.float64) -> Array:
+        """Return the result, given the partials of every chunk."""
+        result = np.full((1, *self.shape)[-2:], self._kind.identity, dtype)
+        for row, column, folded in partials:
+            area = result[row : row + folded.shape[0], column : column + folded.shape[1]]
+            self._kind.fold(area, folded, out=area)
+        return self.finish(result).reshape(self.shape)
+
+    def finish(self, folded: Array, row: int = 0, column: int = 0) -> Array:
+        """Return the results for a rectangle of windows that are complete."""
+        if self._kind.finish is None:
+            return folded
+        heights = _sizes(self._rows, self._height, row, folded.shape[0], folded.dtype)
+        widths = _sizes(self._columns, self._width, column, folded.shape[1], folded.dtype)
+        return self._kind.finish(folded, heights[:, None] * widths)
+
+    def _fold_axis(self, block: Array, axis: int, window: int, offset: int) -> Array:
+        length, fold = block.shape[axis], self._kind.fold
+        if window == 1 or length == 1:
+            return block
+        head = min(-offset % window, length)
+        tail = head + (length - head) // window * window
+        lines = block.swapaxes(0, axis)
+        parts = [fold.reduce(lines[:head], keepdims=True)] if head else []
+        if tail > head:
+            windows = lines[head:tail].reshape(-1, window, lines.shape[1])
+            if window < (_NARROW if axis else 3):
+                folded = fold(windows[:, 0], windows[:, 1])
+                for index in range(2, window):
+                    fold(folded, windows[:, index], out=folded)
+            else:
+                folded = fold.reduce(windows, axis=1)
+            parts.append(folded)
+        if tail < length:
+            parts.append(fold.reduce(lines[tail:], keepdims=True))
+        joined: Array = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return joined.swapaxes(0, axis)
+
+
+def pool(
+    values: Array, window: int | tuple[int, ...], kind: Kind, *, workers: int | None = None
+) -> Array:
+    """Pool a vector or a matrix. The result is float32, or float64 if the values are."""
+    pooling = Pooling(kind, values.shape, window)
+    matrix = values.reshape((1, *values.shape)[-2:])
+    height, width = (1, *((window,) if isinstance(window, int) else window))[-2:]
+    result = np.empty((1, *pooling.shape)[-2:], "f8" if values.dtype == np.float64 else "f4")
+    rows, columns = matrix.shape
+    # Whole windows per task, so that no two tasks share a result.
+    tall = max(_BAND // max(columns, 1) // height, 1) * height
+    wide = max(columns, 1) if rows > 1 else max(_BAND // width, 1) * width
+
+    def work(corner: tuple[int, int]) -> None:
+        top, left = corner
+        band = matrix[top : top + tall, left : left + wide]
+        ((row, column, folded),) = pooling.fold(band.reshape(-1), top * columns + left)
+        area = result[row : row + folded.shape[0], column : column + folded.shape[1]]
+        area[...] = folded
+        area[...] = pooling.finish(area, row, column)
+
+    corners = [(top, left) for top in range(0, rows, tall) for left in range(0, columns, wide)]
+    if len(corners) < 2 or workers == 1:
+        list(map(work, corners))
+    else:
+        with ThreadPoolExecutor(workers or os.cpu_count()) as threads:
+            list(threads.map(work, corners))
+    return result.reshape(pooling.shape)
+
+
+def _rectangles(values: Array, start: int, columns: int) -> Iterator[tuple[int, int, Array]]:
+    """Yield a flat chunk as the end of a row, whole rows, and the start of a row."""
+    while values.size:
+        row, column = divmod(start, columns)
+        if column or values.size < columns:
+            block = values[: columns - column].reshape(1, -1)
+        else:
+            block = values[: values.size // columns * columns].reshape(-1, columns)
+        yield row, column, block
+        values, start = values[block.size :], start + block.size
+
+
+def _sizes(length: int, window: int, first: int, count: int, dtype: np.dtype[np.generic]) -> Array:
+    """Return the sizes of some windows along an axis, or just one if they are all alike."""
+    if (first + count) * window <= length:
+        return np.array([window], dtype)
+    return np.minimum(length - np.arange(first, first + count) * window, window).astype(dtype)

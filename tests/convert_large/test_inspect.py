@@ -1,0 +1,120 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from convert_large import OutputError, convert, inspect, inspect_sync
+from tests import processes, reference
+from tests.cases import VALID, write_case
+from tests.models import holding, save
+
+HOSTILE = "</td></script><img src=x onerror=alert(1)>{{7*7}}\"'"
+
+
+@pytest.mark.parametrize("name", VALID)
+async def test_statistics_equal_numpys(name, tmp_path):
+    source = write_case(tmp_path, name)
+    reference.assert_statistics(source, await inspect(source))
+
+
+async def test_statistics_across_chunks_and_at_the_edges_of_the_range(tmp_path):
+    generator = np.random.default_rng(0)
+    large = generator.standard_normal(5_000_000, np.float32) + np.float32(3)
+    large[[5, 2_500_000, -1]] = np.nan, -np.inf, 1e-9
+    arrays = {
+        "large": large,
+        "tiny": large[:999] * np.float32(1e-30),
+        "all_nan": large[5:6].repeat(9),
+    }
+    arrays |= {"huge": np.full(99, -3e38, np.float32), "double": np.float64([1e300, -1e300, 5])}
+    source = save(holding(arrays), tmp_path / "m.onnx")
+    results = [await inspect(source, workers=workers) for workers in (1, 3)]
+    reference.assert_statistics(source, results[0])
+    assert results[0] == results[1]
+
+
+async def test_overview_and_the_sizes_that_conversions_really_give(tmp_path):
+    source = write_case(tmp_path, "tied_weights")
+    result = await inspect(source, values=False)
+    assert (result.parameters, result.size_by_type) == (3 * 1024, {"float32": 3 * 4096})
+    assert (result.operators, result.opsets) == ({"MatMul": 4, "Sum": 1}, {"ai.onnx": 21})
+    assert result.tied == (("kernel", "tied"),)
+    assert [Path(path).name for path in result.files] == ["model.onnx", "weights.bin"]
+    assert not any(tensor.figures for tensor in result.tensors)
+    for dtype, size in result.converted_sizes.items():
+        assert (await convert(source, tmp_path / dtype, dtype=dtype)).size == size
+
+
+@pytest.fixture
+def troubled(tmp_path):
+    generator = np.random.default_rng(0)
+    arrays = {f"fine{i}": generator.standard_normal((300, 256), np.float32) for i in range(30)}
+    arrays["column"] = arrays.pop("fine0")
+    arrays["column"][:, 100] *= 300
+    arrays["fine1"], arrays[HOSTILE] = arrays["fine1"][:9], np.float32([np.nan, 1, np.inf])
+    return save(holding(arrays), tmp_path / "m.onnx")
+
+
+def test_terminal_shows_only_what_deserves_attention_and_json_is_valid(troubled):
+    shown = processes.run("inspect", troubled).stdout.partition("Worth a look")[2]
+    assert shown.index("1 NaN; 1 infinite") < shown.index("column")
+    assert "fine" not in shown
+    result = json.loads(
+        processes.run("inspect", troubled, "--json").stdout, parse_constant=pytest.fail
+    )
+    assert (len(result["tensors"]), result["tensors"][-1]["figures"]["nan"]) == (31, 1)
+
+
+async def test_page_never_replaces_the_model(troubled):
+    with pytest.raises(OutputError, match="source"):
+        await inspect(troubled, html=troubled)
+
+
+def test_page_for_70b_or_very_many_tensors_stays_small(tmp_path):
+    make = Path(__file__).parents[2] / "scripts/make_llama.py"
+    subprocess.run([sys.executable, make, tmp_path / "70b", "--size", "70b", "--holes"], check=True)
+    assert inspect_sync(tmp_path / "70b/model.onnx", values=False).parameters == 70_553_706_496
+    many = holding({f"{'<' * 100}{'w' * 100}{i}": np.float32([1e9, 1e-9, i]) for i in range(4000)})
+    inspect_sync(many, html=tmp_path / "page.html")
+    assert (tmp_path / "page.html").stat().st_size < 5_000_000
+
+
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+BRIGHTEST_COLUMN = """image => {
+    const context = new OffscreenCanvas(image.naturalWidth, image.naturalHeight).getContext("2d");
+    context.drawImage(image, 0, 0);
+    const green = [...context.getImageData(0, 40, image.naturalWidth, 1).data].filter((_, i) => i % 4 == 1);
+    return green.indexOf(Math.max(...green));
+}"""  # noqa: E501
+
+
+@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+def test_page_works_offline_in_chromium(troubled, tmp_path):
+    assert processes.run("inspect", troubled, "--html", tmp_path / "page.html").returncode == 0
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        page, surprises = browser.new_page(offline=True), []
+        for event in ("dialog", "pageerror", "console", "requestfailed"):
+            page.on(event, lambda surprise: surprises.append(surprise))
+        page.goto((tmp_path / "page.html").as_uri())
+        names = page.locator("#tensors tbody tr:visible .name")
+
+        assert names.last.inner_text() == HOSTILE
+        assert page.locator("#ranges rect").count() == 31
+        maps = page.locator(".picture", has=page.locator("h3", has_text="column")).locator("img")
+        assert [image.evaluate(BRIGHTEST_COLUMN) for image in maps.all()] == [50, 50]
+        page.get_by_role("button", name="Max").click()
+        assert names.first.inner_text() == "column"
+        for _ in range(2):
+            page.get_by_role("button", name="Size").click()
+        assert names.all_inner_texts()[:2] == [HOSTILE, "fine1"]
+        page.fill("#filter", "INT4 col")
+        assert names.all_inner_texts() == ["column"]
+        assert surprises == []
+        browser.close()
