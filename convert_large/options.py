@@ -25,7 +25,7 @@ class Options:
         metavar="PATTERN",
     )
     dtype: str | None = option(
-        None, "half precision", "convert to fp16 or bf16, in place of clipping", metavar="TYPE"
+        None, "values", "convert to fp16, bf16, int8 or int4, in place of clipping", metavar="TYPE"
     )
     weights_only: bool = option(False, "half precision", "store that type, but compute in float32")
     convert_io: bool | str | Sequence[str] = option(
@@ -37,12 +37,12 @@ class Options:
         const="*",
     )
     keep_op: str | Sequence[str] = option(
-        (), "half precision", "hold this operator in float32; repeatable", metavar="TYPE"
+        (), "values", "leave this operator as it is; repeatable", metavar="TYPE"
     )
     target: str | os.PathLike[str] | None = option(
         None,
-        "half precision",
-        "onnx (the default), onnxruntime[:provider], or a JSON file of WebNN's limits",
+        "values",
+        "onnx, onnxruntime[:provider], or a JSON file of WebNN's limits",
         metavar="TARGET",
     )
     calibrate: str | os.PathLike[str] | None = option(
@@ -51,6 +51,15 @@ class Options:
         "also hold in float32 what nears the limit on these inputs",
         metavar="NPZ",
     )
+    compute: str | None = option(
+        None, "integers", "also convert the rest to fp16 or bf16", metavar="TYPE"
+    )
+    block_size: int | None = option(
+        None, "integers", "values for each scale (default: 32)", metavar="N", type=int
+    )
+    symmetric: bool = option(False, "integers", "store no zero points")
+    uniform_bits: bool = option(False, "integers", "give sensitive matrices no extra bits")
+    drop_qdq: bool = option(False, "integers", "in an int8 model, move values as integers")
     split: bool = option(True, "files", "write one self-contained file, of at most 2 GiB")
     max_shard_size: int | str | None = option(
         None,

@@ -31,8 +31,8 @@ async def apply(stage: Stage, batch: Batch, threads: Threads) -> list[Chunk]:
     wanted = [c for c in batch.chunks if any(by is stage for by, _ in c.tensor.seen_by)]
     for chunk in wanted:
         if _is_replaced_by(stage, chunk.tensor):
-            retyped = [child for child in chunk.tensor.children if child.is_retyped]
-            chunk.outputs = tuple(batch.allocate(t, chunk.start, chunk.stop) for t in retyped)
+            computed = [child for child in chunk.tensor.children if child.is_computed]
+            chunk.outputs = tuple(batch.allocate(t, *_range_in(t, chunk)) for t in computed)
     if wanted:
         await process(stage, wanted, threads)
     batch.chunks = [new for chunk in batch.chunks for new in _successors(stage, chunk, batch)]
@@ -121,6 +121,12 @@ def _fill(batch: Batch) -> None:
         batch.chunks.append(chunk)
 
 
+def _range_in(child: Tensor, chunk: Chunk) -> tuple[int, int]:
+    if child.part is None:
+        return chunk.start, chunk.stop
+    return child.position(chunk.start), child.position(chunk.stop)
+
+
 def _is_replaced_by(stage: Stage, tensor: Tensor) -> bool:
     return bool(tensor.children) and tensor.children[0].made_by is stage
 
@@ -130,16 +136,19 @@ def _successors(stage: Stage, chunk: Chunk, batch: Batch) -> Iterator[Chunk]:
     if not _is_replaced_by(stage, chunk.tensor):
         yield chunk
         return
-    outputs = iter(chunk.outputs)
+    outputs, has_part = iter(chunk.outputs), False
     for child in chunk.tensor.children:
-        if child.is_retyped:
+        if child.is_computed:
             successor = next(outputs)
         elif child is heir(chunk.tensor):
             successor = Chunk(child, chunk.start, chunk.stop, chunk.memory)
         else:
             successor = batch.allocate(child, chunk.start, chunk.stop)
             successor.data[:] = chunk.data
-        successor.findings[:0] = chunk.findings
+        # A tensor's parts are reported as one, so only the first inherits.
+        if not (child.part and has_part):
+            successor.findings[:0] = chunk.findings
+        has_part |= bool(child.part)
         yield successor
 
 

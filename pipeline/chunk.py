@@ -25,7 +25,7 @@ class Chunk:
     memory: dtypes.Bytes = field(repr=False)
     """Starts with the values. In a pooled buffer it is page-aligned and padded to whole pages."""
     outputs: tuple[Chunk, ...] = ()
-    """Where the values go, if the stage at work has retyped the tensor."""
+    """The chunks to fill, if the stage at work retyped the tensor or derived parts from it."""
     findings: list[Finding] = field(default_factory=list)
 
     @classmethod

@@ -77,6 +77,7 @@ class Pipeline:
                 await make_plan(plan, stages, threads)
                 schedule = await threads.run(Schedule, plan, pool.limit)
                 run = Run(plan, stages, schedule, threads, self._listeners)
+                plan.notices[:] = dict.fromkeys(plan.notices)  # Stages share options.
                 for text in plan.notices:
                     run.emit(Notice(plan.name, text))
                 effort = await (_preview(run) if dry_run else self._execute(run, pool))

@@ -24,6 +24,8 @@ class Place:
     name: str
     """The name by which nodes refer to it."""
     is_initializer: bool = False
+    is_sparse: bool = False
+    """Whether it holds only the stored values of a sparse tensor."""
     inline: bool = False
     """Whether runtimes need the values inside the .onnx file."""
     formula: str = ""

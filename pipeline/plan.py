@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,9 @@ from onnx import AttributeProto, ModelProto, TensorProto, helper
 from convert_large.pipeline import dtypes
 from convert_large.pipeline.errors import ModelError, StageError
 from convert_large.pipeline.place import Place
+from convert_large.pipeline.report import Finding
 from convert_large.pipeline.sizes import KIB, MIB
-from convert_large.pipeline.tensor import Tensor
+from convert_large.pipeline.tensor import Part, Tensor
 from convert_large.pipeline.uses import mark_uses
 from convert_large.pipeline.walk import Walk
 
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 CHUNK_SIZE = 8 * MIB
 MAX_READ_SIZE = 64 * KIB
-_HANDLE = "convert_large.handle"
+_HANDLE, _PART = "convert_large.handle", "convert_large.part"
 
 
 class Plan:
@@ -43,6 +45,8 @@ class Plan:
         """The size of each data file, by name."""
         self.notices: list[str] = []
         """Things that the user should know, which do not stop the conversion."""
+        self.findings: list[Finding] = []
+        """What planning alone has to report, such as tensors that a stage skips."""
         self.fetch: Callable[[Tensor], dtypes.Array] | None = None
         self._before: list[Tensor] = []
         if model is not None:
@@ -84,8 +88,8 @@ class Plan:
 
     def tensor_at(self, place: Place) -> Tensor | None:
         """Return the tensor whose values a place is to get, during an edit of the graph."""
-        index = _handle(place)
-        return None if index is None else self._before[index]
+        index = _entry(place, _HANDLE)
+        return self._before[int(index)] if index else None
 
     def retype(self, tensor: Tensor | Place, dtype: npt.DTypeLike) -> None:
         """Give a tensor another type, which the stage's chunk half must then return.
@@ -107,6 +111,11 @@ class Plan:
             proto.ClearField(field)
         proto.data_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
+    def derive(self, proto: TensorProto, whole: Place, part: Part) -> None:
+        """Declare that the stage's chunk half fills a new, empty tensor from another's values."""
+        proto.external_data.add(key=_HANDLE, value=_entry(whole, _HANDLE))
+        proto.external_data.add(key=_PART, value=json.dumps(part))
+
     @contextmanager
     def edited_by(self, stage: Stage) -> Iterator[None]:
         """Let a stage edit `model` as ordinary ONNX, then find the tensors in it again.
@@ -121,12 +130,14 @@ class Plan:
         self.tensors = []
         for tensor in _describe(self.model):
             parent = self.tensor_at(tensor.place)
+            part = _entry(tensor.place, _PART)
+            tensor.part = Part(*json.loads(part)) if part else None
             _remove_handle(tensor.place)
             held = _held_values(tensor)
             unchanged = parent and (held, tensor.data_type) == (parent.root.held, parent.data_type)
             if held is not None and not unchanged:
                 tensor.held = held  # The stage supplied the values itself.
-            elif parent is None or parent.size != tensor.size:
+            elif parent is None or not _follows(tensor, parent):
                 raise StageError(
                     f"stage {stage.name} left tensor {tensor.name!r} without values for its shape."
                 )
@@ -166,8 +177,16 @@ def wrong_size(tensor: Tensor, stored: int) -> ModelError:
     )
 
 
-def _handle(place: Place) -> int | None:
-    return next((int(e.value) for e in place.proto.external_data if e.key == _HANDLE), None)
+def _follows(tensor: Tensor, parent: Tensor) -> bool:
+    """Say whether each chunk of the parent gives a chunk of the tensor."""
+    if tensor.part is None:
+        return tensor.size == parent.size
+    groups = -(-parent.size // tensor.part.group)
+    return parent.size == parent.root.size and groups == -(-tensor.size // tensor.part.per_group)
+
+
+def _entry(place: Place, key: str) -> str:
+    return next((entry.value for entry in place.proto.external_data if entry.key == key), "")
 
 
 def _remove_handle(place: Place) -> None:

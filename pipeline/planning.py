@@ -70,8 +70,8 @@ def _plan_stage(stage: Stage, plan: Plan) -> None:
     with plan.edited_by(stage) if edits else nullcontext():
         stage.plan(plan)
     for tensor in before if edits else plan.tensors:
-        retyped = any(child.is_retyped for child in tensor.children)
-        if has_chunk_half(stage) and (retyped or stage.wants(tensor)):
+        computed = any(child.is_computed for child in tensor.children)
+        if has_chunk_half(stage) and (computed or stage.wants(tensor)):
             tensor.seen_by += ((stage, stage.treatment(tensor)),)
-        elif retyped or (stage.phase is Phase.SOURCE and tensor.held is None):
+        elif computed or (stage.phase is Phase.SOURCE and tensor.held is None):
             raise StageError(f"stage {stage.name} does not supply the values of {tensor.name!r}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +18,9 @@ class Finding:
     largest: float
     """The source value of the greatest magnitude among them."""
     reason: str = ""
+    error: float = 0.0
+    """For quantization: the length of the change over `norm`, the length of the values."""
+    norm: float = 0.0
 
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
@@ -26,7 +30,10 @@ def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
         key = finding.action, finding.reason
         if earlier := merged.get(key):
             largest = max(earlier.largest, finding.largest, key=abs)
-            finding = replace(finding, count=earlier.count + finding.count, largest=largest)
+            norm = math.hypot(earlier.norm, finding.norm)
+            change = math.hypot(earlier.error * earlier.norm, finding.error * finding.norm)
+            count, error = earlier.count + finding.count, change / norm if norm else 0.0
+            finding = replace(finding, count=count, largest=largest, error=error, norm=norm)
         merged[key] = finding
     return list(merged.values())
 

@@ -53,7 +53,8 @@ class Run:
             by_tensor.setdefault(key[0], []).extend(self.findings[key])
         for tensor in self.plan.tensors:
             for finding in merge_findings(by_tensor.get(tensor, ())):
-                yield from (replace(finding, tensor=t.name) for t in (tensor, *tensor.ties))
+                yield from (replace(finding, tensor=t.source_name) for t in (tensor, *tensor.ties))
+        yield from self.plan.findings
 
     def report(self, effort: Effort, *, dry_run: bool = False) -> Report:
         findings = list(self.all_findings())
@@ -61,6 +62,7 @@ class Run:
             dtypes.name(tensor.data_type)
             for tensor in self.plan.tensors
             if tensor.data_type != tensor.root.data_type
+            if not any(ancestor.part for ancestor in tensor.lineage())
         )
         return Report(
             name=self.plan.name,

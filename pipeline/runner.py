@@ -44,7 +44,7 @@ class Runner:
         """Pass every chunk that is not yet done through the stages. Stop at the first failure."""
         run = self._run
         packed = await run.threads.run(run.schedule.pack, run.done)
-        to_read = sum(piece.nbytes for pieces in packed for piece in pieces)
+        to_read = sum(piece.nbytes for pieces, _ in packed for piece in pieces)
         resumed = run.schedule.total - to_read
         run.emit(Started(run.plan.name, run.schedule.total, resumed))
         try:
@@ -58,7 +58,7 @@ class Runner:
         slowest = max(self._time_at, key=self._time_at.__getitem__, default=None)
         return Effort(bytes_read=to_read, bytes_resumed=resumed, bottleneck=slowest)
 
-    async def _connect(self, packed: list[list[Piece]]) -> None:
+    async def _connect(self, packed: list[tuple[list[Piece], int]]) -> None:
         source, *others = self._run.stages
         stages = [s for s in others if has_chunk_half(s) or (s.edits_graph and s.overrides("plan"))]
         with ExitStack() as queues:
@@ -77,11 +77,11 @@ class Runner:
                 async for batch in inbox:
                     self._retire(batch)
 
-    async def _issue(self, packed: list[list[Piece]], outbox: Outbox) -> None:
+    async def _issue(self, packed: list[tuple[list[Piece], int]], outbox: Outbox) -> None:
         """Buffers are taken in order, so a stage that waits for the next batch always gets it."""
-        for number, pieces in enumerate(packed):
+        for number, (pieces, size) in enumerate(packed):
             start = perf_counter()
-            buffer = await self._pool.take(self._run.schedule.buffer_size)
+            buffer = await self._pool.take(size)
             self._in_flight.add(batch := Batch(number, pieces, buffer, perf_counter()))
             self._span("Buffers", 0, "wait for memory", start)
             await outbox.send(batch)

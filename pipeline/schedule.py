@@ -54,41 +54,45 @@ class Schedule:
             self._leaves.setdefault(tensor.root, []).append(tensor)
         self._lengths: dict[Tensor, int] = {}
         self._with_memory: dict[Tensor, list[Tensor]] = {}
-        largest = everything = 0
+        largest = usual = everything = 0
         for root, leaves in self._leaves.items():
             self._with_memory[root] = _prune(root, leaves)
             self._lengths[root] = _chunk_length(root, leaves, plan.chunk_size)
             need = self._need(root, min(root.size, self._lengths[root]))
             largest, everything = max(largest, need), everything + need
+            if dtypes.byte_count(root.data_type, self._lengths[root]) <= plan.chunk_size:
+                usual = max(usual, need)
         if largest > max_memory:
             raise SettingsError(
                 f"--max-memory is {format_size(max_memory)}, but one chunk of this model needs "
                 f"{format_size(largest)}. Give it at least {math.ceil(largest / MIB)}MiB."
             )
-        self.buffer_size = max(largest, min(everything, plan.chunk_size, max_memory))
+        # Buffers of one size are reused best. Only very long rows get larger ones.
+        self._buffer_size = max(usual, min(everything, plan.chunk_size, max_memory))
         self.total = sum(root.nbytes for root in self._leaves)
 
     def chunk_length(self, tensor: Tensor) -> int:
         """Return the number of values in each of a tensor's chunks but the last."""
-        return self._lengths[tensor.root]
+        return max(tensor.position(self._lengths[tensor.root]), 1)
 
     def pieces(self, done: Container[tuple[Tensor, int]] = ()) -> Iterator[Piece]:
         """Yield, in plan order, the source chunks from which something is still to be made."""
         for root, leaves in self._leaves.items():
             length = self._lengths[root]
             for start in range(0, root.size, length):
-                if not done or any((leaf, start) not in done for leaf in leaves):
+                if not done or any((leaf, leaf.position(start)) not in done for leaf in leaves):
                     yield Piece(root, start, min(start + length, root.size))
 
-    def pack(self, done: Container[tuple[Tensor, int]]) -> list[list[Piece]]:
-        batches: list[list[Piece]] = []
+    def pack(self, done: Container[tuple[Tensor, int]]) -> list[tuple[list[Piece], int]]:
+        """Return each batch's pieces and the size of its buffer."""
+        batches: list[tuple[list[Piece], int]] = []
         room = 0
         for piece in self.pieces(done):
             need = self._need(piece.tensor, piece.stop - piece.start)
             if need > room:
-                batches.append([])
-                room = self.buffer_size
-            batches[-1].append(piece)
+                room = max(need, self._buffer_size)
+                batches.append(([], room))
+            batches[-1][0].append(piece)
             room -= need
         return batches
 
@@ -97,7 +101,7 @@ class Schedule:
 
         Reserving it at once means that no later stage waits for a buffer that the source holds.
         """
-        return sum(_memory(tensor, count) for tensor in self._with_memory[root])
+        return sum(_memory(tensor, tensor.position(count)) for tensor in self._with_memory[root])
 
 
 def _memory(tensor: Tensor, count: int) -> int:
@@ -108,7 +112,7 @@ def _memory(tensor: Tensor, count: int) -> int:
 
 def heir(tensor: Tensor) -> Tensor | None:
     """Return the child that takes over a tensor's memory: the first one of the same type."""
-    return next((child for child in tensor.children if not child.is_retyped), None)
+    return next((child for child in tensor.children if not child.is_computed), None)
 
 
 def _prune(root: Tensor, leaves: list[Tensor]) -> list[Tensor]:
@@ -126,9 +130,12 @@ def _chunk_length(root: Tensor, leaves: list[Tensor], chunk_size: int) -> int:
     if root.size <= target:
         return max(root.size, 1)
     family = [tensor for leaf in leaves for tensor in leaf.lineage()]
-    widths = [dtypes.bits(tensor.data_type) for tensor in family]
-    whole_bytes = math.lcm(*(t.multiple for t in family), *(8 // math.gcd(8, w) for w in widths))
-    whole_pages = math.lcm(whole_bytes, *(8 * PAGE // math.gcd(8 * PAGE, w) for w in widths))
+    groups = math.lcm(*(t.multiple for t in family), *(t.part.group for t in family if t.part))
+    widths = [tensor.position(groups) * dtypes.bits(tensor.data_type) for tensor in family]
+    whole_bytes, whole_pages = (
+        groups * math.lcm(*(unit // math.gcd(unit, width) for width in widths))
+        for unit in (8, 8 * PAGE)
+    )
     # Direct writes need whole pages, but they are not worth chunks far above the target.
     step = whole_pages if whole_pages <= max(target, 8 * PAGE) else whole_bytes
     return max(target // step, 1) * step

@@ -23,6 +23,16 @@ class Address(NamedTuple):
     offset: int
 
 
+class Part(NamedTuple):
+    """How a tensor is made from one of another size, as scales are from a weight."""
+
+    label: str
+    """Tells the stage's chunk half what to put there."""
+    group: int
+    per_group: int
+    """It has this many values for each `group` of its parent's, or fewer for the last."""
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Tensor:
     """One numeric tensor at one place in the graph.
@@ -46,6 +56,7 @@ class Tensor:
     parent: Tensor | None = None
     children: tuple[Tensor, ...] = ()
     made_by: Stage | None = None
+    part: Part | None = None
     multiple: int = 1
     """Chunks hold a multiple of this many values."""
     size: int = field(init=False)
@@ -75,8 +86,27 @@ class Tensor:
         return self.size > 1 or (self.place.is_initializer and len(self.shape) == 1)
 
     @property
-    def is_retyped(self) -> bool:
-        return self.parent is not None and self.parent.data_type != self.data_type
+    def is_computed(self) -> bool:
+        """Whether the stage that made it must supply its values, rather than pass its parent's."""
+        return self.parent is not None and bool(
+            self.part or self.parent.data_type != self.data_type
+        )
+
+    @property
+    def source_name(self) -> str:
+        """Its name or, for a part, that of the whole."""
+        return next(
+            (t.parent.source_name for t in self.lineage() if t.part and t.parent), self.name
+        )
+
+    def position(self, root_position: int) -> int:
+        """Return how many of its values come from that many of the source tensor's."""
+        if self.parent is None:
+            return root_position
+        position = self.parent.position(root_position)
+        if self.part:
+            return min(-(-position // self.part.group) * self.part.per_group, self.size)
+        return position
 
     def lineage(self) -> Iterator[Tensor]:
         """Yield this tensor and its ancestors, back to the source's."""
@@ -89,6 +119,6 @@ class Tensor:
     def root(self) -> Tensor:
         return self.parent.root if self.parent else self
 
-    def recipe(self) -> tuple[tuple[int, tuple[str, ...]], ...]:
+    def recipe(self) -> tuple[tuple[object, ...], ...]:
         """Return all that happens to the values. Equal origins and recipes give equal bytes."""
-        return tuple((t.data_type, tuple(how for _, how in t.seen_by)) for t in self.lineage())
+        return tuple((t.data_type, t.part, *(how for _, how in t.seen_by)) for t in self.lineage())

@@ -190,7 +190,7 @@ class Walk:
             self._add_sparse(sparse, name, value)
 
     def _add_sparse(self, sparse: SparseTensorProto, name: str, value: Value | None) -> None:
-        self.places.append((Place(sparse.values, name), value))
+        self.places.append((Place(sparse.values, name, is_sparse=True), value))
         if sparse.HasField("indices"):
             self.places.append((Place(sparse.indices, f"{name}.indices", inline=True), None))
 

@@ -81,6 +81,7 @@ SCENARIOS = {
     "small-fp16": Scenario(
         "100mb", {OURS: ours("--dtype", "fp16"), "onnxruntime": peer("ort_float16")}
     ),
+    "int4": Scenario("4gb", {OURS: ours("--dtype", "int4"), "onnxruntime": peer("ort_int4")}),
     "reading": Scenario(
         "4gb", {OURS: ours(), "inspect": inspect(), "inspect --html": inspect(html=True)}
     ),

@@ -9,6 +9,7 @@ import argparse
 import shutil
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import huggingface_hub
 import numpy as np
@@ -66,6 +67,15 @@ def save_inputs(path, inputs):
     np.savez(path, **{name: value.numpy() for name, value in inputs.items()})
 
 
+def save_text(folder, name):
+    """Save 4096 tokens of English, from Python's reference manual, to measure perplexity on."""
+    prose = " ".join(
+        topics[key] for key in ("objects", "execmodel", "exceptions", "naming", "import")
+    )
+    ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(prose.split()))["input_ids"]
+    np.save(folder / "text.npy", np.reshape(ids[:4096], (-1, 512)))
+
+
 def causal_lm(name):
     return transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"
@@ -77,6 +87,7 @@ def smol(folder, *, dynamo):
     inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
     module = Named(causal_lm(SMOL), list(inputs), use_cache=False)
     export(module, inputs, folder, "logits", dynamo=dynamo)
+    save_text(folder, SMOL)
     save_inputs(folder / "far.npz", inputs | {"position_ids": inputs["position_ids"] + 6000})
 
 
@@ -128,9 +139,18 @@ def smol_with_cache(folder, *, dynamo):
     save_inputs(folder / "inputs.npz", inputs)
 
 
-def text_model(folder, kind, name, output="last_hidden_state", **fixed):
-    model, inputs = kind.from_pretrained(name, attn_implementation="eager"), tokens(name)
-    export(Named(model, list(inputs), **fixed), inputs, folder, output, dynamo=True)
+def t5_encoder(folder, name="google/flan-t5-small"):
+    model = transformers.T5EncoderModel.from_pretrained(name, attn_implementation="eager")
+    inputs = tokens(name)
+    export(Named(model, list(inputs)), inputs, folder, "last_hidden_state", dynamo=True)
+
+
+def distilgpt2(folder, name="distilbert/distilgpt2"):
+    inputs = tokens(name)
+    inputs["position_ids"] = inputs["attention_mask"].cumsum(1) - 1
+    module = Named(causal_lm(name), list(inputs), use_cache=False)
+    export(module, inputs, folder, "logits", dynamo=False)
+    save_text(folder, name)
 
 
 def minilm(folder):
@@ -194,18 +214,10 @@ MODELS = {
     "smol-torchscript": partial(smol, dynamo=False),
     "smol-cache-dynamo": partial(smol_with_cache, dynamo=True),
     "smol-cache-torchscript": partial(smol_with_cache, dynamo=False),
-    "flan-t5-encoder": partial(
-        text_model, kind=transformers.T5EncoderModel, name="google/flan-t5-small"
-    ),
+    "flan-t5-encoder": t5_encoder,
     "minilm": minilm,
     "resnet-50": partial(classifier, name="microsoft/resnet-50", count=64),
-    "distilgpt2": partial(
-        text_model,
-        kind=transformers.AutoModelForCausalLM,
-        name="distilbert/distilgpt2",
-        output="logits",
-        use_cache=False,
-    ),
+    "distilgpt2": distilgpt2,
     "vit": partial(classifier, name="google/vit-base-patch16-224", count=8, dynamo=True),
     "whisper-encoder": whisper,
     "wav2vec2": wav2vec2,

@@ -6,6 +6,7 @@ Each imports only what it needs, since start-up counts.
 
 import os
 import sys
+import warnings
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -86,6 +87,7 @@ def onnx_ir_cast(source, out):
     """onnx-ir's lazy tensors, cast to FP16. Only the weights: the graph is left invalid."""
     import onnx_ir as ir
 
+    warnings.simplefilter("ignore")  # Its outliers overflow.
     save_lazily(source, out, lambda values: values.astype("float16"), ir.DataType.FLOAT16)
 
 
@@ -108,6 +110,18 @@ def common_float16(source, out):
     from onnxconverter_common.float16 import convert_float_to_float16
 
     save_converted(convert_float_to_float16, source, out)
+
+
+def ort_int4(source, out):
+    """onnxruntime's MatMulNBitsQuantizer with its defaults, but for our block size."""
+    import logging
+
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    logging.disable()
+    quantizer = MatMulNBitsQuantizer(source, block_size=32)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(out / "model.onnx"), use_external_data_format=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """The name patterns of `--keep` and its like."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Iterable
 
 from convert_large.pipeline.place import Place
+from convert_large.pipeline.walk import Node, Walk
 
 
 class Patterns:
@@ -30,6 +32,33 @@ class Patterns:
             for text, regex in zip(self.texts, self._regexes, strict=True)
             if not any(map(regex.match, names))
         ]
+
+
+class Keep:
+    """`--keep` and `--keep-op`, for the stages that rewrite nodes."""
+
+    def __init__(self, patterns: str | Iterable[str] = (), ops: str | Iterable[str] = ()) -> None:
+        self.names = Patterns(patterns)
+        self.ops = frozenset([ops] if isinstance(ops, str) else ops)
+        self.identity = {"keep": self.names.texts, "keep_op": sorted(self.ops)}
+
+    def holds(self, node: Node, *places: Place) -> bool:
+        return (
+            node.op in self.ops
+            or self.names.match(node.proto.name, *node.outputs)
+            or any(map(self.names.match_place, places))
+        )
+
+    def unmatched(self, walk: Walk) -> list[str]:
+        nodes = [node.proto for scope in walk.scopes for node in scope.nodes]
+        names = itertools.chain(
+            (name for place, _ in walk.places for name in place_names(place)),
+            (name for scope in walk.scopes for name in scope.definitions),
+            (node.name for node in nodes),
+        )
+        missing = self.ops - {node.op_type for node in nodes} if self.ops else ()
+        notices = [f"--keep-op {op!r} matches no operator." for op in sorted(missing)]
+        return self.names.unmatched("--keep", names) + notices
 
 
 def place_names(place: Place) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from convert_large.batch.lists import read_list
 from convert_large.batch.side_files import CONFIG, copy_side_file
 from convert_large.batch.sources import Entry, find_entries
 from convert_large.blocking import blocking
-from convert_large.conversion import StrPath, convert_one, middle_stages
+from convert_large.conversion import StrPath, convert_one
 from convert_large.options import Options
 from convert_large.pipeline import (
     BufferPool,
@@ -29,6 +29,7 @@ from convert_large.pipeline import (
 )
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.threads import Threads, task_group
+from convert_large.recipe import middle_stages
 from convert_large.stages import Loader
 from convert_large.stages.writer import checks
 from convert_large.trace import traced

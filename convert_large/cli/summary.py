@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -14,6 +15,17 @@ if TYPE_CHECKING:
     from convert_large.batch import BatchItem, BatchReport
     from convert_large.comparison import Comparison
     from convert_large.verification import Verification
+
+_WORST = 5
+_TITLES = {"left alone": "Left alone, although beyond the range of FP16"}
+# A column is shown if any finding has a value in its field.
+_COLUMNS: dict[str, tuple[str, Callable[[Finding], str]]] = {
+    "Tensor": ("action", lambda finding: finding.tensor),
+    ">Values": ("count", lambda finding: f"{finding.count:,}"),
+    ">Largest": ("largest", lambda finding: f"{finding.largest:.7g}"),
+    ">Error": ("error", lambda finding: f"{finding.error:.2%}"),
+    "Because of": ("reason", lambda finding: finding.reason),
+}
 
 
 def show_report(console: Console, report: Report) -> None:
@@ -34,29 +46,29 @@ def show_report(console: Console, report: Report) -> None:
             console,
             f"{count(number, 'tensor')} {'would become' if report.dry_run else 'became'} {dtype}.",
         )
+    _show_findings(console, report)
     if report.dry_run:
         say(console, f"Disk needed: {format_size(effort.disk_needed)}. Nothing was written.")
-        return
-    _show_findings(console, report)
     if effort.bottleneck:
         say(console, (f"Bottleneck: {effort.bottleneck}", "dim"))
 
 
 def _show_findings(console: Console, report: Report) -> None:
-    for action in dict.fromkeys(finding.action for finding in report.changed):
-        findings = [finding for finding in report.changed if finding.action == action]
-        say(console, (f"{action.capitalize()} {count(len(findings), 'tensor')}:", "bold"))
-        table(console, ("Tensor", ">Values", ">Largest"), [_cells(f) for f in findings])
-    if not report.changed:
-        say(console, "No value changed." if not report.retyped else "No value was out of range.")
-    if report.left_alone:
-        say(console, ("Left alone, although beyond the range of FP16:", "bold yellow"))
-        rows = [(*_cells(finding), finding.reason) for finding in report.left_alone]
-        table(console, ("Tensor", ">Values", ">Largest", "Because of"), rows)
-
-
-def _cells(finding: Finding) -> tuple[str, ...]:
-    return finding.tensor, f"{finding.count:,}", f"{finding.largest:.7g}"
+    if not report.changed and not report.dry_run:
+        say(console, "No value was out of range." if report.retyped else "No value changed.")
+    everything = report.changed + report.left_alone
+    for action in dict.fromkeys(finding.action for finding in everything):
+        findings = sorted((f for f in everything if f.action == action), key=lambda f: -f.error)
+        columns = {
+            title: cell
+            for title, (field, cell) in _COLUMNS.items()
+            if any(getattr(f, field) for f in findings)
+        }
+        title = _TITLES.get(action, action.capitalize())
+        style = "bold yellow" if findings[0].reason else "bold"
+        say(console, (f"{title}: {count(len(findings), 'tensor')}", style))
+        rows = [[cell(finding) for cell in columns.values()] for finding in findings]
+        table(console, list(columns), rows, _WORST if findings[0].error else MAX_ROWS)
 
 
 def show_batch(console: Console, batch: BatchReport) -> None:
@@ -67,8 +79,9 @@ def show_batch(console: Console, batch: BatchReport) -> None:
     table(console, ("Model", "Result", ">Size", ">Changed", "Output"), rows, limit=len(rows))
     reports = [item.report for item in batch.models if item.report]
     for item in batch.models:
-        for finding in item.report.left_alone if item.report else ():
-            say(console, f"{item.target}: left {finding.tensor!r} alone ({finding.reason}).")
+        if item.report and (left := item.report.left_alone):
+            more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
+            say(console, f"{item.target}: left {left[0].tensor!r} ({left[0].reason}){more} alone.")
     copied = sum(not item.error for item in batch.other_files)
     closing = f"{len(reports)} of {count(len(batch.models), 'model')}"
     closing += f" and {count(copied, 'other file')}" if copied else ""

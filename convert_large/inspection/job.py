@@ -9,13 +9,13 @@ from pathlib import Path
 from onnx import ModelProto
 
 from convert_large.blocking import blocking
-from convert_large.conversion import DTYPES, middle_stages
 from convert_large.inspection.result import Inspection, summarise
 from convert_large.options import Options
 from convert_large.pipeline import ConversionError, Pipeline, Plan, Sink
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.sizes import Size
 from convert_large.pipeline.threads import Threads, in_own_task
+from convert_large.recipe import DTYPES, middle_stages
 from convert_large.stages import Loader, Statistics
 from convert_large.stages.writer import checks
 from convert_large.stages.writer.graph_file import GraphFile

@@ -8,13 +8,13 @@ from functools import cached_property
 
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.walk import Node, Value
-from convert_large.stages.cast import operators
-from convert_large.stages.cast.flow import BRANCH, CARRY, FLOATS, Flow, Step, Use
 from convert_large.stages.cast.rules import A_FEW, Misfits, Rules
+from convert_large.stages.graph import operators
 from convert_large.stages.graph.editing import USUAL_OPSET, body
+from convert_large.stages.graph.flow import BRANCH, CARRY, FLOATS, Flow, Step, Use
 from convert_large.stages.graph.signatures import FLOAT, FLOAT16, signature
 from convert_large.stages.limits import LARGEST
-from convert_large.stages.patterns import Patterns
+from convert_large.stages.patterns import Keep, Patterns
 from convert_large.stages.targets import Target
 
 HEADROOM = 16
@@ -27,8 +27,7 @@ class Wishes:
     half: int
     weights_only: bool
     convert_io: Patterns
-    keep: Patterns
-    keep_ops: frozenset[str]
+    keep: Keep
     peaks: Mapping[str, float]
 
 
@@ -84,7 +83,7 @@ class Policy:
         flow, wishes, main = self._flow, self._wishes, self._flow.graph.main
 
         def converts(role: str, name: str) -> bool:
-            chosen = wishes.convert_io.match(name) and not wishes.keep.match(name)
+            chosen = wishes.convert_io.match(name) and not wishes.keep.names.match(name)
             if chosen and not (self._target.takes(role, self._half) and self._can_store()):
                 raise SettingsError(
                     f"the target {self._target.name} cannot take this type for {name!r}."
@@ -107,16 +106,9 @@ class Policy:
         return self.typing.made.get(value, self._types.get(value)) == self._half
 
     def _find_kept_constants(self) -> set[Value]:
-        graph, keep = self._flow.graph, self._wishes.keep
-        trained: set[object] = set()  # The training graphs keep their types.
-        for training in graph.model.training_info:
-            bindings = (*training.initialization_binding, *training.update_binding)
-            trained.update(binding.key for binding in bindings)
-            trained.update(name for node in training.algorithm.node for name in node.input)
-        return {
-            value
-            for value, place in graph.constants.items()
-            if value[1] in trained or (keep.texts and keep.match_place(place))
+        graph, keep = self._flow.graph, self._wishes.keep.names
+        return graph.trained() | {
+            v for v, place in graph.constants.items() if keep.match_place(place)
         }
 
     def _may_halve(self, step: Step, limit: float) -> bool:
@@ -131,7 +123,7 @@ class Policy:
             and step.op not in operators.SAFE_EXTRAS
         ):
             return False
-        if step.op in wishes.keep_ops or wishes.keep.match(node.proto.name, *node.outputs):
+        if wishes.keep.holds(node):
             return False
         if any(flow.constant_behind.get(o.value) in self._kept_constants for o in step.inputs):
             return False

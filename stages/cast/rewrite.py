@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Scope, Value
-from convert_large.stages.cast import operators
-from convert_large.stages.cast.flow import FLOATS, Flow, Operand
 from convert_large.stages.cast.policy import HEADROOM, Typing
 from convert_large.stages.cast.rules import A_FEW
+from convert_large.stages.graph import operators
 from convert_large.stages.graph.editing import Editor, body
+from convert_large.stages.graph.flow import FLOATS, Flow, Operand
 from convert_large.stages.graph.signatures import BFLOAT16, FLOAT, FLOAT16
 
 _SUFFIXES: dict[int, str] = {FLOAT: "fp32", FLOAT16: "fp16", BFLOAT16: "bf16"}
@@ -232,6 +232,6 @@ class Rewrite:
 
     def _factor(self, scope: Scope, factor: float) -> str:
         if (scope, factor) not in self._factors:
-            tensor = numpy_helper.from_array(np.array(factor, np.float32), "headroom")
-            self._factors[scope, factor] = self._editor.add_constant(scope, tensor)
+            values = np.array(factor, np.float32)
+            self._factors[scope, factor] = self._editor.add_constant(scope, "headroom", values)
         return self._factors[scope, factor]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from onnx import TensorProto
 
 from convert_large.pipeline.walk import Value
-from convert_large.stages.cast import operators
-from convert_large.stages.cast.flow import CARRY, Flow, Step
+from convert_large.stages.graph import operators
+from convert_large.stages.graph.flow import CARRY, Flow, Step
 from convert_large.stages.graph.signatures import FLOAT
 
 A_FEW = 8
@@ -89,12 +89,12 @@ class Rules:
         sums = [s for s in flow.steps if s.op in operators.SUMS and len(flow.variables(s)) > 1]
         # GELU's x + x³ looks like a skip connection.
         cubes = _outputs(step for step in flow.steps if step.op == "Pow")
-        polynomials = set(flow.readers_of(_outputs(flow.downstream(cubes, self._passes_on))))
+        polynomials = set(flow.readers_of(_outputs(flow.downstream(cubes, flow.passes_on))))
         sums = [step for step in sums if step not in polynomials]
         normed = [s for s in sums if s in near_sensitive or s.op in operators.SENSITIVE]
         for steps, kinds in ((sums, operators.PRODUCTS), (normed, operators.CONVOLUTIONS)):
             terms = [operand.value for step in steps for operand in step.inputs]
-            between = flow.upstream(terms, self._passes_on)
+            between = flow.upstream(terms, flow.passes_on)
             terms += [operand.value for step in between for operand in step.inputs]
             writers |= {
                 maker
@@ -208,11 +208,6 @@ class Rules:
         values = _outputs(step for step in flow.steps if step.op == "DequantizeLinear")
         values += _outputs(flow.downstream(values, lambda step: step.op in operators.MOVES))
         self.float32.update(step for step in flow.readers_of(values) if not step.weights)
-
-    def _passes_on(self, step: Step) -> bool:
-        """Whether a step only moves its one variable, or adds or multiplies a constant."""
-        affine = step.op in ("Add", "Mul", "Div") or step.op in operators.MOVES
-        return affine and len(self._flow.variables(step)) == 1
 
     def _is_square(self, step: Step) -> bool:
         return (

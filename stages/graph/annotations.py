@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from onnx import ModelProto, shape_inference
+from onnx import shape_inference
 
 from convert_large.pipeline.walk import Node
 from convert_large.stages.graph.editing import body
 from convert_large.stages.graph.types import TypedGraph
 
 
-def mend_value_info(model: ModelProto) -> None:
+def mend_value_info(edited: TypedGraph) -> None:
     """Correct the element types. If shapes are stale too, keep only what cannot be inferred."""
-    graph = TypedGraph(model)
+    if not any(body(scope).value_info for scope in edited.order):
+        return
+    graph = TypedGraph(model := edited.model)
     for scope in graph.order:
         infos = body(scope).value_info
         for index in reversed(range(len(infos))):

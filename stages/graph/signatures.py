@@ -12,6 +12,7 @@ from convert_large.pipeline.walk import Node
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
 MICROSOFT = "com.microsoft"
+BLOCKED_OPSET = 21  # Where DequantizeLinear gained blocks and 4 bits.
 
 # onnxruntime's fused operators, so that the result does not depend on whether it is installed:
 # inputs, outputs and whether BF16 is allowed. T is the float type, F float32, and - any other.

@@ -57,6 +57,15 @@ class TypedGraph:
     def type_of(self, scope: Scope, name: str) -> Type | None:
         return self.types.get(scope.resolve(name))
 
+    def trained(self) -> set[Value]:
+        """Return the values that training graphs read or update, and so must stay as they are."""
+        names: set[str] = set()
+        for training in self.model.training_info:
+            bindings = (*training.initialization_binding, *training.update_binding)
+            names.update(binding.key for binding in bindings)
+            names.update(name for node in training.algorithm.node for name in node.input)
+        return {(self.main, name) for name in names}
+
     def _visit(self, scope: Scope, arguments: list[Type | None]) -> None:
         graph = scope.body
         assert isinstance(graph, GraphProto)

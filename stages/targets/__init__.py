@@ -7,11 +7,19 @@ from convert_large.stages.targets.base import Target
 from convert_large.stages.targets.runtime import OnnxRuntime
 from convert_large.stages.targets.webnn import WebNN
 
-__all__ = ["Target", "load_target"]
+__all__ = ["Target", "TargetSpec", "load_target", "target_name"]
+
+TargetSpec = str | os.PathLike[str] | Target
 
 
-def load_target(name: str | os.PathLike[str]) -> Target:
+def target_name(target: TargetSpec) -> str:
+    return target.name if isinstance(target, Target) else os.path.basename(target)
+
+
+def load_target(name: TargetSpec) -> Target:
     """Return `onnx`, `onnxruntime[:provider]`, or the WebNN limits in a JSON file."""
+    if isinstance(name, Target):
+        return name
     kind, _, provider = os.fspath(name).partition(":")
     if isinstance(name, str) and name.lower() == "onnx":
         return Target()

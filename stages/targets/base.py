@@ -27,6 +27,10 @@ class Target:
         """Say whether a graph's "constant", "input" or "output" may have the type."""
         return True
 
+    def has_kernel(self, domain: str, op: str, data_type: int) -> bool:
+        """Say whether it has an operator from outside the standard, for this float type."""
+        return False
+
     def check_sizes(self, model: ModelProto) -> None:
         for place, _ in Walk(model).places if self.max_tensor_bytes else ():
             data_type, shape = place.describe()

@@ -1,5 +1,8 @@
 """The kernels of an installed onnxruntime provider."""
 
+from collections import defaultdict
+from typing import Any
+
 from convert_large.pipeline import SettingsError
 from convert_large.stages.extras import import_onnxruntime
 from convert_large.stages.graph.signatures import FLOAT, FLOAT16, Signature, type_name
@@ -23,18 +26,30 @@ class OnnxRuntime(Target):
             )
         self.name = f"onnxruntime:{_short(provider)}"
         self._provider = providers[_short(provider)]
-        self._kernels = [kernel for kernel in kernels if kernel.provider == self._provider]
+        self._kernels: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        for kernel in kernels:
+            if kernel.provider == self._provider:
+                self._kernels[kernel.domain, kernel.op_name].append(kernel)
+
+    def has_kernel(self, domain: str, op: str, data_type: int) -> bool:
+        return any(
+            self._serving(data_type).intersection(types)
+            for kernel in self._kernels[domain, op]
+            for types in kernel.type_constraints.values()
+        )
+
+    def _serving(self, data_type: int) -> set[str]:
+        """The CPU provider casts up where it has no FP16 kernel."""
+        casts_up = data_type == FLOAT16 and self._provider == _CPU
+        return {type_name(data_type), type_name(FLOAT if casts_up else data_type)}
 
     def _runs(self, signature: Signature, variables: frozenset[str], data_type: int) -> bool:
-        wanted = {type_name(data_type)}
-        if data_type == FLOAT16 and self._provider == _CPU:
-            wanted.add(type_name(FLOAT))  # It casts up where it has no FP16 kernel.
+        wanted = self._serving(data_type)
         version = signature.schema.since_version if signature.schema else 1
         return any(
-            (kernel.domain, kernel.op_name) == (signature.domain, signature.op)
-            and kernel.version_range[0] <= version <= kernel.version_range[1]
+            kernel.version_range[0] <= version <= kernel.version_range[1]
             and all(wanted & set(kernel.type_constraints.get(v, wanted)) for v in variables)
-            for kernel in self._kernels
+            for kernel in self._kernels[signature.domain, signature.op]
         )
 
 

@@ -46,6 +46,8 @@ class WebNN(Target):
             listed = list(map(_types, operands.values())) if isinstance(operands, dict) else []
             # Indices and conditions list no float, and are not the slots in question.
             slots = [types for types in listed if "float32" in types or "float16" in types]
+            if name == "dequantizeLinear" and isinstance(operands, dict):
+                slots = [_types(operands.get("input"))]
             if not slots or any(dtypes.name(data_type) not in types for types in slots):
                 return False
         return True

@@ -72,6 +72,8 @@ def test_json_quiet_dry_run_and_copy(cli, source, out, tmp_path):
         "count": 1,
         "largest": -1e9,
         "reason": "",
+        "error": 0,
+        "norm": 0,
     }
     assert json.loads(cli(tmp_path / "none.onnx", out, "--json")[1])["ok"] is False
     assert "only a copy" in cli(source, tmp_path / "copy", "--no-clip", "--no-split")[2]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Scope, Value
-from convert_large.stages.cast import operators
+from convert_large.stages.graph import operators
 from convert_large.stages.graph.signatures import BFLOAT16, FLOAT, FLOAT16, Signature
 from convert_large.stages.graph.types import TypedGraph
 
@@ -76,6 +76,11 @@ class Flow:
 
     def variables(self, step: Step) -> list[Operand]:
         return [operand for operand in step.inputs if operand.value not in self.constant_behind]
+
+    def passes_on(self, step: Step) -> bool:
+        """Whether a step only moves its one variable, or adds or multiplies a constant."""
+        affine = step.op in ("Add", "Mul", "Div") or step.op in operators.MOVES
+        return affine and len(self.variables(step)) == 1
 
     def upstream(self, values: Iterable[Value], crosses: Callable[[Step], bool]) -> set[Step]:
         """Return the steps that lead to the values, as far back as `crosses` allows."""

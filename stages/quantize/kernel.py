@@ -1,0 +1,137 @@
+"""Quantize rows of a matrix. Each block gets the scale that fits it best, of the few tried."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from convert_large.pipeline.dtypes import Array, numpy_dtype
+from convert_large.stages.narrowing import widened
+from convert_large.stages.pooling import MAX, MIN, Kind, Pooling
+from convert_large.stages.quantize.scheme import Scheme
+
+_TILE = 2**17  # Values at a time, so that all passes over them stay in the core's cache.
+# With 15 steps, finer steps are worth more than the few extreme values that they cut off.
+_SHRINK = {4: 0.97, 8: 1.0}
+
+
+class NotFiniteError(Exception):
+    pass
+
+
+@dataclass
+class Quantized:
+    """One item for each value or block, shaped as the rows are, but padded to whole blocks."""
+
+    codes: Array
+    scales: Array
+    zeros: Array
+    largest: float = 0.0
+    norm: float = 0.0
+    error_norm: float = 0.0
+
+
+def quantize(rows: Array, scheme: Scheme) -> Quantized:
+    block, axis, scale_dtype = scheme.block, scheme.axis, numpy_dtype(scheme.scale_type)
+    if padding := -rows.shape[axis] % block:
+        rows = np.pad(rows, [(0, 0), (0, padding)] if axis else [(0, padding), (0, 0)])
+    per_block = list(rows.shape)
+    per_block[axis] //= block
+    result = Quantized(
+        np.empty(rows.shape, np.uint8),
+        np.empty(per_block, scale_dtype),
+        np.empty(per_block, np.uint8),
+    )
+    # numpy is only quick along long rows, so each block is made a column: (bands, block, columns).
+    values, codes = (
+        array.reshape(1, -1, block).transpose(0, 2, 1)
+        if axis
+        else array.reshape(-1, block, rows.shape[1])
+        for array in (rows, result.codes)
+    )
+    scales, zeros = (a.reshape(len(values), 1, -1) for a in (result.scales, result.zeros))
+    width = min(values.shape[2], _TILE // block)
+    bands = max(_TILE // (block * width), 1)
+    for band in range(0, len(values), bands):
+        for left in range(0, values.shape[2], width):
+            tile = np.s_[band : band + bands, :, left : left + width]
+            x = widened(np.ascontiguousarray(values[tile]))
+            codes[tile], scales[tile], zeros[tile] = _fit(x, scheme, result)
+    return result
+
+
+def _fit(x: Array, scheme: Scheme, result: Quantized) -> tuple[Array, Array, Array]:
+    top, middle = 2**scheme.bits - 1, 2 ** (scheme.bits - 1)
+    limits = ml_dtypes.finfo(result.scales.dtype)  # type: ignore[no-untyped-call]
+    # The range includes zero, so that zero is exact.
+    low, high = np.minimum(_per_block(MIN, x), 0), np.maximum(_per_block(MAX, x), 0)
+    lowest, highest = float(low.min()), float(high.max())
+    if not math.isfinite(lowest + highest):
+        raise NotFiniteError
+    result.largest = max(result.largest, lowest, highest, key=abs)
+    if scheme.symmetric:
+        scale, zero = np.maximum(high / (middle - 1), low / -middle), np.full_like(low, middle)
+    else:
+        scale = high / top - low / top
+    scale = np.maximum(scale * _SHRINK[scheme.bits], max(float(limits.smallest_subnormal), 1e-37))
+    scale = widened(scale.astype(result.scales.dtype))
+    if not scheme.symmetric:
+        zero = np.rint(top / 2 - (low / 2 + high / 2) / scale).clip(0, top)
+
+    # In units of the scale, no square can overflow.
+    exact = x * (1 / scale)
+    steps = np.rint(exact)
+    np.minimum(steps, top - zero, out=steps)
+    np.maximum(steps, -zero, out=steps)
+    errors = np.subtract(exact, steps, out=exact)
+    error_square, overlap, step_square = (
+        np.einsum("abc,abc->ac", *pair)[:, None]
+        for pair in ((errors, errors), (errors, steps), (steps, steps))
+    )
+    # Given the codes, least squares gives the best scale.
+    with np.errstate(over="ignore"):
+        fitted = scale * (1 + overlap / np.maximum(step_square, 1))
+        fitted = fitted.clip(limits.smallest_subnormal, limits.max / middle).astype(
+            result.scales.dtype
+        )
+    fitted[step_square == 0] = 0  # So that no kernel leaves a rounding error in a block of zeros.
+    change = widened(fitted) / scale - 1
+    square_scale = np.square(scale, dtype=np.float64)
+    left_over = error_square - change * (2 * overlap - change * step_square)
+    result.error_norm = math.hypot(result.error_norm, _root_sum(left_over * square_scale))
+    result.norm = math.hypot(
+        result.norm, _root_sum((error_square + 2 * overlap + step_square) * square_scale)
+    )
+    return np.add(steps, zero, out=steps).astype(np.uint8), fitted, zero
+
+
+def _per_block(kind: Kind, x: Array) -> Array:
+    bands, block, columns = x.shape
+    ((_, _, folded),) = Pooling(kind, (bands * block, columns), (block, 1)).fold(x.reshape(-1))
+    return folded[:, None]
+
+
+def _root_sum(squares: Array) -> float:
+    return math.sqrt(max(float(squares.sum()), 0))
+
+
+def pack(items: Array, scheme: Scheme) -> Array:
+    """Return codes or zero points as the bytes that the scheme stores."""
+    axis = scheme.axis
+    if scheme.standard:
+        items, axis = items.reshape(1, -1), 1
+        if scheme.symmetric:
+            items = items ^ 2 ** (scheme.bits - 1)  # Two's complement.
+    if scheme.bits == 8:
+        return items
+    if items.shape[axis] % 2:
+        items = np.pad(items, [(0, 0), (0, 1)] if axis else [(0, 1), (0, 0)])
+    if axis:
+        pairs = np.ascontiguousarray(items).view("<u2")
+        packed: Array = (pairs | pairs >> 4).astype(np.uint8)
+    else:
+        packed = items[0::2] | items[1::2] * np.uint8(16)
+    return packed
