@@ -84,7 +84,7 @@ class Options:
     workers: int | None = option(
         None,
         "speed",
-        "threads for computing (default: one per core, up to 8)",
+        "threads for computing (default: one per core, as memory allows)",
         metavar="N",
         type=int,
     )

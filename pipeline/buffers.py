@@ -25,6 +25,14 @@ def aligned_buffer(size: int) -> Bytes:
     return np.frombuffer(memory, np.uint8, size)
 
 
+def reuse_temporaries() -> None:
+    """Make glibc keep freed arrays of a few MiB, rather than fault each new one in page by page.
+
+    It keeps blocks up to twice the size of the largest that it has seen freed. See mallopt(3).
+    """
+    np.empty(12 * MIB, np.uint8)
+
+
 class BufferPool:
     """A memory budget. Pipelines in one event loop may share one."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -44,7 +43,7 @@ class Pipeline:
             raise SettingsError(f"--workers must be from 1 to {MAX_WORKERS}, not {workers}.")
         self.stages = tuple(map(_as_stage, stages))
         self._max_memory = max_memory
-        self._workers = workers or min(os.cpu_count() or 1, 8)
+        self._workers = workers
         self._listeners = tuple(listeners)
         self._pool()  # Refuses a bad size now.
 

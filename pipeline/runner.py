@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, aclosing
@@ -12,7 +13,7 @@ import anyio.lowlevel
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from convert_large.pipeline.apply import apply
-from convert_large.pipeline.buffers import BufferPool
+from convert_large.pipeline.buffers import BufferPool, reuse_temporaries
 from convert_large.pipeline.chunk import Chunk
 from convert_large.pipeline.errors import StageError
 from convert_large.pipeline.events import Advanced, Span, Started
@@ -20,12 +21,12 @@ from convert_large.pipeline.report import Effort
 from convert_large.pipeline.run import Run
 from convert_large.pipeline.schedule import Batch, Piece
 from convert_large.pipeline.stage import Phase, Stage
-from convert_large.pipeline.threads import task_group
+from convert_large.pipeline.threads import Threads, task_group
 
 Inbox = MemoryObjectReceiveStream[Batch]
 Outbox = MemoryObjectSendStream[Batch]
 
-_QUEUE_LENGTH = 2
+_QUEUE_LENGTH, _MOST_WORKERS = 2, 8
 _ACTIVITIES = {Phase.SOURCE: "read", Phase.SINK: "write"}
 
 
@@ -34,7 +35,7 @@ def has_chunk_half(stage: Stage) -> bool:
 
 
 class Runner:
-    def __init__(self, run: Run, pool: BufferPool, workers: int) -> None:
+    def __init__(self, run: Run, pool: BufferPool, workers: int | None) -> None:
         self._run, self._pool, self._workers = run, pool, workers
         self._in_flight: set[Batch] = set()
         self._bytes_read = 0
@@ -43,6 +44,7 @@ class Runner:
     async def stream(self) -> Effort:
         """Pass every chunk that is not yet done through the stages. Stop at the first failure."""
         run = self._run
+        reuse_temporaries()
         packed = await run.threads.run(run.schedule.pack, run.done)
         to_read = sum(piece.nbytes for pieces, _ in packed for piece in pieces)
         resumed = run.schedule.total - to_read
@@ -88,17 +90,27 @@ class Runner:
         outbox.close()
 
     async def _serve(self, stage: Stage, inbox: Inbox, outbox: Outbox) -> None:
-        async with task_group() as workers:
-            for number in range(stage.concurrency or self._workers):
-                workers.start_soon(self._work, stage, number, inbox, outbox)
+        # Threads of its own, since each thread that computes keeps its temporary arrays.
+        count = stage.concurrency or self._workers or self._default_workers(stage)
+        with Threads(count) as threads:
+            async with task_group() as workers:
+                for number in range(count):
+                    workers.start_soon(self._work, stage, number, threads, inbox, outbox)
         outbox.close()
 
-    async def _work(self, stage: Stage, worker: int, inbox: Inbox, outbox: Outbox) -> None:
+    def _default_workers(self, stage: Stage) -> int:
+        """One per core, while their temporary arrays stay under half the buffers' memory."""
+        affordable = self._pool.limit // 2 // stage.scratch if stage.scratch else _MOST_WORKERS
+        return max(min(os.cpu_count() or 1, affordable), 1)
+
+    async def _work(
+        self, stage: Stage, worker: int, threads: Threads, inbox: Inbox, outbox: Outbox
+    ) -> None:
         now = perf_counter()
         async with aclosing(_receive(inbox, in_order=stage.concurrency == 1)) as batches:
             async for batch, turn_came_at in batches:
                 now = self._span(stage.name, worker, "wait for input", now)
-                seen = await apply(stage, batch, self._run.threads)
+                seen = await apply(stage, batch, threads)
                 activity = _ACTIVITIES.get(stage.phase, "compute")
                 now = self._span(stage.name, worker, activity, now, seen) if seen else now
                 self._time_at[stage.name] += now - turn_came_at

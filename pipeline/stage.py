@@ -33,6 +33,8 @@ class Stage:
     phase = Phase.TRANSFORM
     concurrency: int | None = 1
     """How many chunks it takes at once; None for one per worker. With 1 they come in order."""
+    scratch = 0
+    """The bytes of temporary arrays that each of its workers needs."""
     borrows = False
     """Whether it works in the pooled buffers, sparing two copies. It must then keep no array."""
     edits_graph = True

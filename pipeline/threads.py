@@ -22,9 +22,8 @@ Args = TypeVarTuple("Args")
 class Threads:
     """A pool of its own, since anyio's shared threads linger and are capped for everyone."""
 
-    def __init__(self) -> None:
-        # Threads start on demand, and each stage's workers bound the demand.
-        self.executor = ThreadPoolExecutor(1024, "convert-large")
+    def __init__(self, most: int = 16) -> None:
+        self.executor = ThreadPoolExecutor(most, "convert-large")  # They start on demand.
 
     def __enter__(self) -> Self:
         return self

@@ -66,7 +66,11 @@ def quantized(path, feeds):
     logging.disable()
     onnx.save(network(), path)
     quantization.quantize_static(
-        path, path, Reader(), activation_type=quantization.QuantType.QUInt8
+        path,
+        path,
+        Reader(),
+        activation_type=quantization.QuantType.QUInt8,
+        op_types_to_quantize=["Conv", "Add", "Concat", "LeakyRelu", "DepthToSpace"],
     )
     return path
 

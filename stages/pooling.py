@@ -17,7 +17,7 @@ import numpy as np
 from convert_large.pipeline.dtypes import Array
 from convert_large.stages.narrowing import widened
 
-_BAND = 2**20  # Values per task: enough that threads rarely meet at the interpreter's lock.
+_BAND = 2**21  # Values per task: enough that threads rarely meet at the interpreter's lock.
 _NARROW = 12  # Below this width, numpy is quicker across windows than within them.
 
 
@@ -33,6 +33,7 @@ class Kind:
 
 MAX = Kind(np.maximum, -math.inf)
 MIN = Kind(np.minimum, math.inf)
+SUM = Kind(np.add, 0)
 AVERAGE = Kind(np.add, 0, finish=lambda total, count: np.divide(total, count, out=total))
 
 
@@ -93,13 +94,15 @@ class Pooling:
         length, fold = block.shape[axis], self._kind.fold
         if window == 1 or length == 1:
             return block
+        if axis and window >= _NARROW:
+            return fold.reduceat(block, np.arange(-(offset % window), length, window).clip(0), 1)
         head = min(-offset % window, length)
         tail = head + (length - head) // window * window
         lines = block.swapaxes(0, axis)
         parts = [fold.reduce(lines[:head], keepdims=True)] if head else []
         if tail > head:
             windows = lines[head:tail].reshape(-1, window, lines.shape[1])
-            if window < (_NARROW if axis else 3):
+            if axis or window == 2:
                 folded = fold(windows[:, 0], windows[:, 1])
                 for index in range(2, window):
                     fold(folded, windows[:, index], out=folded)

@@ -10,6 +10,7 @@ import numpy as np
 from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, Tensor, dtypes
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.plan import MAX_READ_SIZE
+from convert_large.pipeline.sizes import MIB
 from convert_large.pipeline.walk import Value
 from convert_large.stages.cast.policy import Policy, Wishes
 from convert_large.stages.cast.rewrite import Rewrite
@@ -36,6 +37,7 @@ class Cast(Stage):
 
     concurrency = None
     borrows = True
+    scratch = 6 * MIB
 
     def __init__(
         self,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations_with_replacement, product
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +15,9 @@ from convert_large.stages.narrowing import widened
 from convert_large.stages.pooling import MAX, MIN, Kind, Pooling
 from convert_large.stages.quantize.scheme import Scheme
 
-_TILE = 2**17  # Values at a time, so that all passes over them stay in the core's cache.
+# The scales of a slab are worked out together, in few calls. Its values are then rounded a tile at
+# a time, so that the passes stay in the core's cache. Rows of 4096 would collide there.
+_SLAB, _TILE = 768_000, 256_000
 # With 15 steps, finer steps are worth more than the few extreme values that they cut off.
 _SHRINK = {4: 0.97, 8: 1.0}
 
@@ -53,17 +57,26 @@ def quantize(rows: Array, scheme: Scheme) -> Quantized:
         for array in (rows, result.codes)
     )
     scales, zeros = (a.reshape(len(values), 1, -1) for a in (result.scales, result.zeros))
-    width = min(values.shape[2], _TILE // block)
-    bands = max(_TILE // (block * width), 1)
-    for band in range(0, len(values), bands):
-        for left in range(0, values.shape[2], width):
-            tile = np.s_[band : band + bands, :, left : left + width]
-            x = widened(np.ascontiguousarray(values[tile]))
-            codes[tile], scales[tile], zeros[tile] = _fit(x, scheme, result)
+    for slab in _cut(values.shape, _SLAB):
+        x = values[slab]
+        if x.dtype != np.float32 or not x.flags.c_contiguous:
+            x = np.empty(x.shape, np.float32)
+            for tile in _cut(x.shape, _TILE):
+                x[tile] = widened(values[slab][tile].mT).mT if axis else widened(values[slab][tile])
+        scales[slab], zeros[slab] = _fit(x, codes[slab], scheme, result)
     return result
 
 
-def _fit(x: Array, scheme: Scheme, result: Quantized) -> tuple[Array, Array, Array]:
+def _cut(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
+    """Yield boxes of whole blocks, with at most `size` values each."""
+    width = min(shape[2], size // shape[1])
+    bands = size // (shape[1] * width)
+    for band, left in product(range(0, shape[0], bands), range(0, shape[2], width)):
+        yield np.s_[band : band + bands, :, left : left + width]
+
+
+def _fit(x: Array, codes: Array, scheme: Scheme, result: Quantized) -> tuple[Array, Array]:
+    """Fill in the codes, and return the scales and zero points."""
     top, middle = 2**scheme.bits - 1, 2 ** (scheme.bits - 1)
     limits = ml_dtypes.finfo(result.scales.dtype)  # type: ignore[no-untyped-call]
     # The range includes zero, so that zero is exact.
@@ -81,16 +94,7 @@ def _fit(x: Array, scheme: Scheme, result: Quantized) -> tuple[Array, Array, Arr
     if not scheme.symmetric:
         zero = np.rint(top / 2 - (low / 2 + high / 2) / scale).clip(0, top)
 
-    # In units of the scale, no square can overflow.
-    exact = x * (1 / scale)
-    steps = np.rint(exact)
-    np.minimum(steps, top - zero, out=steps)
-    np.maximum(steps, -zero, out=steps)
-    errors = np.subtract(exact, steps, out=exact)
-    error_square, overlap, step_square = (
-        np.einsum("abc,abc->ac", *pair)[:, None]
-        for pair in ((errors, errors), (errors, steps), (steps, steps))
-    )
+    error_square, overlap, step_square = _round(x, codes, scale, zero, top)
     # Given the codes, least squares gives the best scale.
     with np.errstate(over="ignore"):
         fitted = scale * (1 + overlap / np.maximum(step_square, 1))
@@ -105,7 +109,27 @@ def _fit(x: Array, scheme: Scheme, result: Quantized) -> tuple[Array, Array, Arr
     result.norm = math.hypot(
         result.norm, _root_sum((error_square + 2 * overlap + step_square) * square_scale)
     )
-    return np.add(steps, zero, out=steps).astype(np.uint8), fitted, zero
+    return fitted, zero
+
+
+def _round(x: Array, codes: Array, scale: Array, zero: Array, top: int) -> Array:
+    """Fill in the codes. Return each block's sums of error², error · step and step².
+
+    They are in units of the scale, where no square can overflow.
+    """
+    inverse, lowest, highest = 1 / scale, -zero, top - zero
+    sums = np.empty((3, *scale.shape), np.float32)
+    for tile in _cut(x.shape, _TILE):
+        errors = x[tile] * inverse[tile]
+        steps = np.rint(errors)
+        np.maximum(np.minimum(steps, highest[tile], out=steps), lowest[tile], out=steps)
+        errors -= steps
+        for total, pair in zip(
+            sums, combinations_with_replacement((errors, steps), 2), strict=True
+        ):
+            np.einsum("abc,abc->ac", *pair, out=total[tile][:, 0])
+        codes[tile] = np.add(steps, zero[tile], out=steps).astype(np.uint8)
+    return sums
 
 
 def _per_block(kind: Kind, x: Array) -> Array:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from convert_large.pipeline import Chunk, Finding, Plan, SettingsError, Stage, Tensor, dtypes
+from convert_large.pipeline.sizes import MIB
 from convert_large.pipeline.walk import Value
 from convert_large.stages.graph.annotations import mend_value_info
 from convert_large.stages.graph.flow import Flow
@@ -33,6 +34,7 @@ class Quantize(Stage):
 
     concurrency = None
     borrows = True
+    scratch = 16 * MIB
 
     def __init__(
         self,

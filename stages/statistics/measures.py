@@ -10,10 +10,10 @@ import numpy as np
 
 from convert_large.pipeline.dtypes import Array
 from convert_large.stages.limits import FP16_MAX
-from convert_large.stages.pooling import AVERAGE, MAX, MIN, Kind, Pooling, lp
+from convert_large.stages.pooling import MAX, MIN, SUM, Kind, Pooling, lp
 
 ROUNDS_TO_ZERO = 2.0**-25  # Half of FP16's smallest value, which is a tie that goes to zero.
-_L2 = lp(2)
+_L2, _ROW = lp(2), 8192
 _SQUARES_FIT_FLOAT32 = (1e-12, 1e15)
 
 
@@ -56,7 +56,7 @@ def measure(values: Array, *, is_float: bool) -> Figures:
     scale = 1.0
     if peak and not _SQUARES_FIT_FLOAT32[0] < peak < _SQUARES_FIT_FLOAT32[1]:
         values, scale = values.astype(np.float64) / peak, peak
-    mean = _whole(AVERAGE, values) * scale
+    mean = _whole(SUM, values) / values.size * scale
     rms = _whole(_L2, values) / math.sqrt(values.size) * scale
     return Figures(low, high, mean, rms, values.size, nan, infinite, beyond, zero)
 
@@ -81,6 +81,7 @@ def merge(parts: Iterable[Figures]) -> Figures:
 
 
 def _whole(kind: Kind, values: Array) -> float:
-    pooling = Pooling(kind, values.shape, values.size)
-    ((_, _, folded),) = pooling.fold(values)
-    return float(pooling.finish(folded.astype(np.float64))[0, 0])
+    """Pool with one window. numpy adds rows to each other faster than it sums one long row."""
+    shape = -(-values.size // _ROW), _ROW
+    pooling = Pooling(kind, shape, shape)
+    return float(pooling.combine(pooling.fold(values))[0, 0])

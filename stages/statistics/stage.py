@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from convert_large.pipeline import Chunk, Plan, Sink, Tensor, dtypes
 from convert_large.pipeline.dtypes import Array
+from convert_large.pipeline.sizes import MIB
 from convert_large.stages.narrowing import widened
 from convert_large.stages.statistics.concerns import concern
 from convert_large.stages.statistics.measures import Figures, measure, merge
@@ -24,6 +25,7 @@ class Statistics(Sink):
 
     concurrency = None
     borrows = True
+    scratch = 12 * MIB
 
     def __init__(self, pictures: int = 0) -> None:
         self._wanted_pictures = pictures
