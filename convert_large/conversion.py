@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,20 +10,19 @@ from onnx import ModelProto
 
 from convert_large.blocking import blocking
 from convert_large.options import Options
-from convert_large.pipeline import BufferPool, Pipeline, Report
+from convert_large.pipeline import Pipeline, Report
 from convert_large.pipeline.events import Listener
 from convert_large.recipe import middle_stages
+from convert_large.resources import Resources, with_resources
 from convert_large.stages import Loader, Writer
-from convert_large.trace import traced
-
-StrPath = str | os.PathLike[str]
+from convert_large.stages.storage import Location, StrLocation, locate
 
 
 async def convert(
-    source: StrPath | ModelProto,
-    output: StrPath,
+    source: StrLocation | ModelProto,
+    output: StrLocation,
     *,
-    base_dir: StrPath | None = None,
+    base_dir: StrLocation | None = None,
     listeners: Iterable[Listener] = (),
     **options: Any,
 ) -> Report:
@@ -33,32 +31,46 @@ async def convert(
     `options` are the fields of `Options`. `base_dir` is where a ModelProto's external data lies.
     """
     settings = Options(**options)
-    folder, name = Path(output), None
-    if os.fspath(output).endswith(".onnx"):
-        folder, name = folder.parent, folder.stem
-    loader = Loader(source, name=name, base_dir=base_dir, direct_io=settings.direct_io)
-    pool = BufferPool(settings.max_memory)
-    return await traced(
-        settings.trace, listeners, lambda heard: convert_one(loader, folder, settings, pool, heard)
-    )
+
+    def ends() -> tuple[Loader, Location]:
+        model = source if isinstance(source, ModelProto) else shareable(source, settings)
+        folder, name = shareable(output, settings), None
+        if str(output).endswith(".onnx"):
+            folder, name = folder.parent, folder.stem
+        return Loader(model, name=name, base_dir=base_dir, direct_io=settings.direct_io), folder
+
+    async def job(resources: Resources) -> Report:
+        return await convert_one(*await resources.threads.run(ends), settings, resources)
+
+    return await with_resources(settings, listeners, job)
+
+
+def shareable(where: StrLocation, options: Options) -> Location:
+    """A cluster's workers have other current folders than ours."""
+    location = locate(where)
+    return location.absolute() if options.cluster and isinstance(location, Path) else location
 
 
 async def convert_one(
-    loader: Loader, folder: Path, options: Options, pool: BufferPool, listeners: Iterable[Listener]
+    loader: Loader, folder: Location, options: Options, resources: Resources
 ) -> Report:
-    peaks, listeners = None, tuple(listeners)
+    middle = await resources.threads.run(middle_stages, options)  # It may load modules.
     if options.calibrate is not None:
-        from convert_large.comparison import calibrate  # It loads onnxruntime.
+        from convert_large.comparison import calibrate
 
-        middle_stages(options)  # Refuse bad options before the long run.
-        peaks = await calibrate(loader, options.calibrate, listeners)
+        middle = middle_stages(
+            options, await calibrate(loader, options.calibrate, resources.listeners)
+        )
+    writer = Writer(
+        folder, overwrite=options.overwrite, direct_io=options.direct_io, cluster=resources.cluster
+    )
     pipeline = Pipeline(
         loader,
-        *middle_stages(options, peaks),
-        Writer(folder, overwrite=options.overwrite, direct_io=options.direct_io),
-        max_memory=pool,
+        *middle,
+        writer,
+        max_memory=resources.pool,
         workers=options.workers,
-        listeners=listeners,
+        listeners=resources.listeners,
     )
     return await (pipeline.dry_run() if options.dry_run else pipeline.run())
 

@@ -89,6 +89,12 @@ class Options:
         type=int,
     )
     direct_io: bool = option(True, "speed", "read and write through the page cache")
+    cluster: Any = option(
+        None,
+        "speed",
+        "share the shards among the workers of this Dask scheduler",
+        metavar="ADDRESS",
+    )
     trace: str | os.PathLike[str] | None = option(
         None,
         "speed",

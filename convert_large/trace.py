@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import aiofiles
 import anyio
 
 from convert_large.pipeline import Event, OutputError, Span
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.pipeline.events import Listener
-from convert_large.pipeline.threads import Threads, in_own_task, task_group
-
-T = TypeVar("T")
+from convert_large.pipeline.threads import Threads, task_group
 
 _HEAD, _TAIL = '{"traceEvents":[', "\n]}\n"
 _FLUSH_SECONDS = 0.25
@@ -99,19 +96,3 @@ class Trace(anyio.AsyncContextManagerMixin):
         if span.tensors:
             event["args"] = {"tensor": ", ".join(span.tensors), "bytes": span.nbytes}
         return event
-
-
-async def traced(
-    path: str | os.PathLike[str] | None,
-    listeners: Iterable[Listener],
-    job: Callable[[list[Listener]], Awaitable[T]],
-) -> T:
-    """Run a job with the listeners and, given a path, a Trace as well."""
-
-    async def run() -> T:
-        if path is None:
-            return await job([*listeners])
-        async with Trace(path) as trace:
-            return await job([*listeners, trace])
-
-    return await in_own_task(run)

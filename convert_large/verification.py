@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
 
 from convert_large.blocking import blocking
 from convert_large.pipeline import Advanced, Ended, Event, OutputError, Started
+from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.threads import Threads, in_own_task
 from convert_large.stages import names
 from convert_large.stages.damage import Damage, find_damage
 from convert_large.stages.manifest import Manifest
+from convert_large.stages.storage import (
+    Location,
+    StrLocation,
+    exists,
+    files_below,
+    is_folder,
+    locate,
+)
 
 
 @dataclass(frozen=True)
 class Verification:
-    models: tuple[Path, ...]
+    models: tuple[Location, ...]
     size: int
     damage: tuple[Damage, ...]
 
@@ -28,14 +36,12 @@ class Verification:
         return not self.damage
 
 
-async def verify(
-    output: str | os.PathLike[str], *, listeners: Iterable[Listener] = ()
-) -> Verification:
+async def verify(output: StrLocation, *, listeners: Iterable[Listener] = ()) -> Verification:
     """Check an .onnx file or a manifest, or every model in a folder and its sub-folders."""
-    return await in_own_task(partial(_verify, Path(output), tuple(listeners)))
+    return await in_own_task(partial(_verify, output, tuple(listeners)))
 
 
-async def _verify(output: Path, listeners: tuple[Listener, ...]) -> Verification:
+async def _verify(output: StrLocation, listeners: tuple[Listener, ...]) -> Verification:
     def emit(event: Event) -> None:
         for listener in listeners:
             listener(event)
@@ -63,19 +69,23 @@ async def _verify(output: Path, listeners: tuple[Listener, ...]) -> Verification
     return Verification(tuple(models), size, tuple(damage))
 
 
-def _find_manifests(output: Path) -> tuple[list[Path], list[Damage]]:
+def _find_manifests(where: StrLocation) -> tuple[list[Location], list[Damage]]:
     """Return the manifests, and as damage the conversions that have not finished."""
-    if not os.path.exists(output):
-        raise OutputError(f"{output} does not exist.")
-    if not output.is_dir():
-        if not output.name.endswith(names.MANIFEST_SUFFIX):
-            output = output.with_name(names.manifest_name(output.stem))
-        if not output.exists():
-            raise OutputError(f"{output} does not exist, so there is nothing to check against.")
-        return [output], []
-    found = sorted(output.rglob(names.manifest_name("*")))
-    stagings = sorted(output.rglob(names.staging_name("*")))
-    manifests = [path for path in found if path.parent not in stagings]
+    with os_errors_as(OutputError, "read", output := locate(where)):
+        if not is_folder(output):
+            is_manifest = output.name.endswith(names.MANIFEST_SUFFIX)
+            path = output if is_manifest else output.with_name(names.manifest_name(output.stem))
+            if not exists(path):
+                missing = path if exists(output) else output
+                raise OutputError(f"{missing} does not exist, so there is nothing to check.")
+            return [path], []
+        files = sorted(files_below(output), key=str)
+    stagings = {
+        f.parent: None for f in files if fnmatchcase(f.parent.name, names.staging_name("*"))
+    }
+    manifests = [
+        f for f in files if f.name.endswith(names.MANIFEST_SUFFIX) and f.parent not in stagings
+    ]
     unfinished = []
     for staging in stagings:
         stem = staging.stem.removeprefix(".")

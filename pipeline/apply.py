@@ -136,7 +136,7 @@ def _successors(stage: Stage, chunk: Chunk, batch: Batch) -> Iterator[Chunk]:
     if not _is_replaced_by(stage, chunk.tensor):
         yield chunk
         return
-    outputs, has_part = iter(chunk.outputs), False
+    outputs = iter(chunk.outputs)
     for child in chunk.tensor.children:
         if child.is_computed:
             successor = next(outputs)
@@ -145,10 +145,8 @@ def _successors(stage: Stage, chunk: Chunk, batch: Batch) -> Iterator[Chunk]:
         else:
             successor = batch.allocate(child, chunk.start, chunk.stop)
             successor.data[:] = chunk.data
-        # A tensor's parts are reported as one, so only the first inherits.
-        if not (child.part and has_part):
+        if child.inherits_findings:
             successor.findings[:0] = chunk.findings
-        has_part |= bool(child.part)
         yield successor
 
 

@@ -51,6 +51,10 @@ class Pipeline:
         """Convert the model."""
         return await in_own_task(partial(self._run, self.stages))
 
+    async def run_share(self, plan: Plan) -> Report:
+        """Stream the tensors of a plan that these stages made elsewhere."""
+        return await in_own_task(partial(self._run, self.stages, planned=plan))
+
     async def dry_run(self) -> Report:
         """Plan the conversion and report its files, without reading a weight or writing a byte."""
         return await in_own_task(partial(self._run, self.stages, dry_run=True))
@@ -69,11 +73,14 @@ class Pipeline:
         budget = self._max_memory
         return budget if isinstance(budget, BufferPool) else BufferPool(budget)
 
-    async def _run(self, stages: Sequence[Stage], *, dry_run: bool = False) -> Report:
-        began, pool, plan = perf_counter(), self._pool(), Plan()
+    async def _run(
+        self, stages: Sequence[Stage], *, dry_run: bool = False, planned: Plan | None = None
+    ) -> Report:
+        began, pool, plan = perf_counter(), self._pool(), planned or Plan()
         with Threads() as threads, _claiming_sink(stages):
             try:
-                await make_plan(plan, stages, threads)
+                if not planned:
+                    await make_plan(plan, stages, threads)
                 schedule = await threads.run(Schedule, plan, pool.limit)
                 run = Run(plan, stages, schedule, threads, self._listeners)
                 plan.notices[:] = dict.fromkeys(plan.notices)  # Stages share options.

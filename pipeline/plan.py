@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -39,8 +38,8 @@ class Plan:
         self.tensors: list[Tensor] = []
         """The numeric tensors to stream, in graph order."""
         self.chunk_size = CHUNK_SIZE
-        self.source_files: dict[Path, int] = {}
-        """The size of each file that the source reads."""
+        self.source_files: dict[Any, int] = {}
+        """The size of each file that the source reads, by path or URL."""
         self.shards: dict[str, int] = {}
         """The size of each data file, by name."""
         self.notices: list[str] = []
@@ -143,6 +142,9 @@ class Plan:
                 )
             else:
                 tensor.parent, tensor.made_by = parent, stage
+                tensor.inherits_findings = not (
+                    tensor.part and any(c.part for c in parent.children)
+                )
                 parent.children += (tensor,)
             self.tensors.append(tensor)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
 
 @dataclass(frozen=True)
 class OutputFile:
-    path: Path
+    path: Any
+    """A Path or, for a remote output, a URL."""
     size: int
     tensors: int
 
@@ -77,7 +78,7 @@ class Report:
     effort: Effort = field(default=Effort(), compare=False)
 
     @property
-    def model(self) -> Path | None:
+    def model(self) -> Any:
         """The .onnx file, if the pipeline has a Writer."""
         return self.files[0].path if self.files else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from convert_large.pipeline import dtypes
@@ -31,6 +31,8 @@ class Run:
     findings: dict[ChunkKey, list[Finding]] = field(default_factory=dict)
     earlier_findings: Sequence[Finding] | None = None
     """Set by a sink that finds the whole job done already. Nothing is streamed then."""
+    delegate: Callable[[], Awaitable[None]] | None = None
+    """Set by a sink that has others convert some chunks. It adds those to `done`."""
     files: Sequence[OutputFile] = ()
     disk_needed: int = 0
 

@@ -46,19 +46,24 @@ class Runner:
         run = self._run
         reuse_temporaries()
         packed = await run.threads.run(run.schedule.pack, run.done)
-        to_read = sum(piece.nbytes for pieces, _ in packed for piece in pieces)
-        resumed = run.schedule.total - to_read
+        resumed = run.schedule.total - _bytes_in(packed)
         run.emit(Started(run.plan.name, run.schedule.total, resumed))
+        if run.delegate:
+            await run.delegate()
+            packed = await run.threads.run(run.schedule.pack, run.done)
         try:
             await self._connect(packed)
         finally:
             for batch in self._in_flight:
                 self._pool.give_back(batch.buffer)
-        if self._bytes_read != to_read:
+        if self._bytes_read != _bytes_in(packed):
             await anyio.lowlevel.checkpoint_if_cancelled()
             raise StageError("a stage was cancelled from within, so chunks are missing.")
         slowest = max(self._time_at, key=self._time_at.__getitem__, default=None)
-        return Effort(bytes_read=to_read, bytes_resumed=resumed, bottleneck=slowest)
+        slowest = None if run.delegate else slowest
+        return Effort(
+            bytes_read=run.schedule.total - resumed, bytes_resumed=resumed, bottleneck=slowest
+        )
 
     async def _connect(self, packed: list[tuple[list[Piece], int]]) -> None:
         source, *others = self._run.stages
@@ -139,6 +144,10 @@ class Runner:
             span = Span(self._run.plan.name, stage, worker, activity, start, end, names, nbytes)
             self._run.emit(span)
         return end
+
+
+def _bytes_in(packed: list[tuple[list[Piece], int]]) -> int:
+    return sum(piece.nbytes for pieces, _ in packed for piece in pieces)
 
 
 async def _receive(inbox: Inbox, *, in_order: bool) -> AsyncGenerator[tuple[Batch, float], None]:

@@ -52,15 +52,14 @@ class Schedule:
         self._leaves: dict[Tensor, list[Tensor]] = {}
         for tensor in plan.tensors:
             self._leaves.setdefault(tensor.root, []).append(tensor)
-        self._lengths: dict[Tensor, int] = {}
         self._with_memory: dict[Tensor, list[Tensor]] = {}
         largest = usual = everything = 0
         for root, leaves in self._leaves.items():
             self._with_memory[root] = _prune(root, leaves)
-            self._lengths[root] = _chunk_length(root, leaves, plan.chunk_size)
-            need = self._need(root, min(root.size, self._lengths[root]))
+            root.chunk_length = root.chunk_length or _chunk_length(root, leaves, plan.chunk_size)
+            need = self._need(root, min(root.size, root.chunk_length))
             largest, everything = max(largest, need), everything + need
-            if dtypes.byte_count(root.data_type, self._lengths[root]) <= plan.chunk_size:
+            if dtypes.byte_count(root.data_type, root.chunk_length) <= plan.chunk_size:
                 usual = max(usual, need)
         if largest > max_memory:
             raise SettingsError(
@@ -73,12 +72,12 @@ class Schedule:
 
     def chunk_length(self, tensor: Tensor) -> int:
         """Return the number of values in each of a tensor's chunks but the last."""
-        return max(tensor.position(self._lengths[tensor.root]), 1)
+        return max(tensor.position(tensor.root.chunk_length), 1)
 
     def pieces(self, done: Container[tuple[Tensor, int]] = ()) -> Iterator[Piece]:
         """Yield, in plan order, the source chunks from which something is still to be made."""
         for root, leaves in self._leaves.items():
-            length = self._lengths[root]
+            length = root.chunk_length
             for start in range(0, root.size, length):
                 if not done or any((leaf, leaf.position(start)) not in done for leaf in leaves):
                     yield Piece(root, start, min(start + length, root.size))

@@ -57,8 +57,12 @@ class Tensor:
     children: tuple[Tensor, ...] = ()
     made_by: Stage | None = None
     part: Part | None = None
+    inherits_findings: bool = True
+    """The parts of one tensor are reported as one, so only the first does."""
     multiple: int = 1
     """Chunks hold a multiple of this many values."""
+    chunk_length: int = 0
+    """For a source tensor: the values in each chunk, once the plan is complete."""
     size: int = field(init=False)
     nbytes: int = field(init=False)
 

@@ -30,12 +30,12 @@ OLD_FLAGS = ["--max-shard-size", "4MB", "--no-clip", "--json"]
 def victim(fault, step, seed, in_commit, *arguments):
     """Run the command line with a fault at one of its disk calls, and with short writes."""
     from convert_large.cli import main
-    from convert_large.stages.writer import draft
+    from convert_large.stages.writer import local
 
-    draft.CHECKPOINT_SECONDS = 0.002
+    local.CHECKPOINT_SECONDS = 0.002
     calls, chance = itertools.count(), random.Random(seed)
     counting = [in_commit == "False"]
-    commit = draft.Draft.commit
+    commit = local.LocalDestination.commit
 
     def counted_commit(*args):
         counting[0] = True
@@ -55,7 +55,7 @@ def victim(fault, step, seed, in_commit, *arguments):
 
         setattr(os, name, call)
 
-    draft.Draft.commit = counted_commit
+    local.LocalDestination.commit = counted_commit
     for name in DISK_CALLS:
         if hasattr(os, name):
             patch(name, getattr(os, name))

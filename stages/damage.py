@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import heapq
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from convert_large.pipeline.buffers import aligned_buffer
 from convert_large.pipeline.dtypes import Bytes
@@ -15,7 +13,7 @@ from convert_large.pipeline.sizes import MIB, PAGE
 from convert_large.pipeline.threads import Threads, task_group
 from convert_large.stages import checksums
 from convert_large.stages.manifest import FileEntry
-from convert_large.stages.reading import InputFile
+from convert_large.stages.storage import Location, open_input, stamp_of
 
 _READERS, _WINDOW = 4, 8 * MIB
 _REST = -1
@@ -26,16 +24,19 @@ Piece = tuple[range, int]
 
 @dataclass(frozen=True)
 class Damage:
-    file: Path
+    file: Location
     tensor: str | None
     problem: str
 
 
 async def find_damage(
-    path: Path, entry: FileEntry, threads: Threads, on_read: Callable[[int], None] = lambda _: None
+    path: Location,
+    entry: FileEntry,
+    threads: Threads,
+    on_read: Callable[[int], None] = lambda _: None,
 ) -> list[Damage]:
     try:
-        size = await threads.run(os.path.getsize, path)
+        size = (await threads.run(stamp_of, path)).size
         if size != entry.size:
             lost = next((t.name for t in entry.tensors if t.offset + t.length > size), None)
             cut_at = "" if lost is None else f", and is cut short at tensor {lost!r}"
@@ -51,7 +52,7 @@ async def find_damage(
 
 
 async def _hash_pieces(
-    path: Path, entry: FileEntry, threads: Threads, on_read: Callable[[int], None]
+    path: Location, entry: FileEntry, threads: Threads, on_read: Callable[[int], None]
 ) -> list[tuple[int, int, str]]:
     windows = await threads.run(lambda: list(_windows(entry)))
     largest = max((w[-1][0].stop - w[0][0].start for w in windows), default=0)
@@ -61,7 +62,7 @@ async def _hash_pieces(
     async def read() -> None:
         buffer = aligned_buffer(largest + 2 * PAGE)
         for window in remaining:
-            hashes.extend(await threads.run(_hash_window, path, window, buffer))
+            hashes.extend(await threads.run(_hash_window, path, entry.size, window, buffer))
             on_read(sum(len(span) for span, _ in window))
 
     async with task_group() as tasks:
@@ -88,9 +89,11 @@ def _windows(entry: FileEntry) -> Iterator[list[Piece]]:
         yield window
 
 
-def _hash_window(path: Path, window: list[Piece], buffer: Bytes) -> list[tuple[int, int, str]]:
+def _hash_window(
+    path: Location, size: int, window: list[Piece], buffer: Bytes
+) -> list[tuple[int, int, str]]:
     base = window[0][0].start
-    with InputFile(path) as file:
+    with open_input(path, size) as file:
         file.read_into(buffer, base, window[-1][0].stop - base)
     return [
         (span.start, owner, checksums.hash_piece(buffer[span.start - base : span.stop - base]))
@@ -98,7 +101,7 @@ def _hash_window(path: Path, window: list[Piece], buffer: Bytes) -> list[tuple[i
     ]
 
 
-def _compare(path: Path, entry: FileEntry, hashes: list[tuple[int, int, str]]) -> list[Damage]:
+def _compare(path: Location, entry: FileEntry, hashes: list[tuple[int, int, str]]) -> list[Damage]:
     by_owner: dict[int, list[str]] = defaultdict(list)
     for _, owner, digest in sorted(hashes):
         by_owner[owner].append(digest)
@@ -108,6 +111,6 @@ def _compare(path: Path, entry: FileEntry, hashes: list[tuple[int, int, str]]) -
         if checksums.combine(by_owner[index]) != tensor.checksum
     ]
     if checksums.combine(by_owner[_REST]) != entry.rest_checksum:
-        part = "the graph" if path.suffix == ".onnx" else "the padding between tensors"
+        part = "the graph" if path.name.endswith(".onnx") else "the padding between tensors"
         damage.append(Damage(path, None, f"is damaged in {part}"))
     return damage

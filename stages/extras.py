@@ -7,12 +7,15 @@ from typing import Any
 from convert_large.pipeline import SettingsError
 
 
-def import_onnxruntime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It reports usage by default.
+def import_extra(module: str, extra: str) -> Any:
     try:
-        return importlib.import_module("onnxruntime")
+        return importlib.import_module(module)
     except ModuleNotFoundError:
         raise SettingsError(
-            "this needs onnxruntime. Install convert-large with its `onnxruntime` extra, "
-            "or run `pip install onnxruntime`."
+            f"this needs {module}. Install convert-large with its `{extra}` extra."
         ) from None
+
+
+def import_onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It reports usage by default.
+    return import_extra("onnxruntime", "onnxruntime")

@@ -12,6 +12,7 @@ from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import GIB, MIB
 from convert_large.stages import checksums, names
 from convert_large.stages.records import from_json, to_json
+from convert_large.stages.storage import Location, stamp_of
 
 FORMAT, VERSION = "convert-large manifest", 1
 _MAX_SIZE = 256 * MIB  # Room for over a million tensors.
@@ -54,10 +55,9 @@ class Manifest:
         return (json.dumps(head | vars(self), default=to_json) + "\n").encode()
 
     @classmethod
-    def read(cls, path: Path) -> Manifest:
+    def read(cls, path: Location) -> Manifest:
         with os_errors_as(OutputError, "read", path):
-            if not path.is_file() or path.stat().st_size > _MAX_SIZE:
-                path.stat()
+            if stamp_of(path).size > _MAX_SIZE or (isinstance(path, Path) and not path.is_file()):
                 raise OutputError(f"{path} is not a manifest: it is too large, or not a file.")
             content = path.read_bytes()
         try:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,9 @@ from convert_large.batch.lists import read_list
 from convert_large.batch.side_files import CONFIG, copy_side_file
 from convert_large.batch.sources import Entry, find_entries
 from convert_large.blocking import blocking
-from convert_large.conversion import StrPath, convert_one
+from convert_large.conversion import convert_one, shareable
 from convert_large.options import Options
 from convert_large.pipeline import (
-    BufferPool,
     ConversionError,
     Ended,
     Event,
@@ -28,20 +26,21 @@ from convert_large.pipeline import (
     SettingsError,
 )
 from convert_large.pipeline.events import Listener
-from convert_large.pipeline.threads import Threads, task_group
+from convert_large.pipeline.threads import task_group
 from convert_large.recipe import middle_stages
+from convert_large.resources import Resources, with_resources
 from convert_large.stages import Loader
+from convert_large.stages.storage import Location, StrLocation, Url
 from convert_large.stages.writer import checks
-from convert_large.trace import traced
 
 # One model plans or commits while the other streams. Each more would cost a graph's memory.
-_AT_ONCE = 2
+_AT_ONCE, _AT_ONCE_ON_A_CLUSTER = 2, 16
 
 
 @dataclass(frozen=True)
 class BatchItem:
-    source: Path
-    target: Path
+    source: Location
+    target: Location
     report: Report | None = None
     error: Exception | None = None
 
@@ -62,10 +61,10 @@ class BatchReport:
 
 
 async def convert_batch(
-    sources: StrPath | Iterable[StrPath],
-    output: StrPath,
+    sources: StrLocation | Iterable[StrLocation],
+    output: StrLocation,
     *,
-    from_file: StrPath | Iterable[StrPath] = (),
+    from_file: StrLocation | Iterable[StrLocation] = (),
     listeners: Iterable[Listener] = (),
     **options: Any,
 ) -> BatchReport:
@@ -73,34 +72,37 @@ async def convert_batch(
 
     `options` are the fields of `Options`. A model's failure is in the report, and is not raised.
     """
-    batch = _Batch(Path(output), Options(**options))
-    job = partial(batch.run, _paths(sources), _paths(from_file))
-    return await traced(batch.options.trace, listeners, job)
+    settings = Options(**options)
+
+    async def job(resources: Resources) -> BatchReport:
+        batch = await resources.threads.run(_Batch, output, settings, resources)
+        return await batch.run(_several(sources), _several(from_file))
+
+    return await with_resources(settings, listeners, job)
 
 
 class _Batch:
-    def __init__(self, output: Path, options: Options) -> None:
-        self._output, self.options = output, options
-        self._pool = BufferPool(options.max_memory)
+    def __init__(self, output: StrLocation, options: Options, resources: Resources) -> None:
+        self._output, self.options, self._resources = shareable(output, options), options, resources
         # Bad options are one error, not one per model.
         Pipeline(*middle_stages(options), workers=options.workers)
 
-    async def run(
-        self, sources: list[Path], lists: list[Path], listeners: list[Listener]
-    ) -> BatchReport:
-        with Threads() as threads:
-            entries = await threads.run(self._find, sources, lists)
-            models = await self._convert([e for e in entries if e.is_model], listeners)
-            others = [entry for entry in entries if not entry.is_model]
-            counts = self._shard_counts(models, others)
-            copies = [await threads.run(self._copy, entry, counts) for entry in others]
+    async def run(self, sources: list[StrLocation], lists: list[StrLocation]) -> BatchReport:
+        threads = self._resources.threads
+        entries = await threads.run(self._find, sources, lists)
+        models = await self._convert([e for e in entries if e.is_model], self._resources.listeners)
+        others = [entry for entry in entries if not entry.is_model]
+        counts = self._shard_counts(models, others)
+        copies = [await threads.run(self._copy, entry, counts) for entry in others]
         return BatchReport(tuple(models), tuple(copies))
 
-    def _find(self, sources: list[Path], lists: list[Path]) -> list[Entry]:
-        paths = sources + [path for list_path in lists for path in read_list(list_path)]
+    def _find(self, sources: list[StrLocation], lists: list[StrLocation]) -> list[Entry]:
+        sources += [source for path in lists for source in read_list(Path(str(path)))]
+        paths = [shareable(source, self.options) for source in sources]
         if not paths:
             raise SettingsError("the batch has no sources. Name some, and the output folder last.")
-        checks.check_room(self._output, 0)
+        if isinstance(self._output, Path):
+            checks.check_room(self._output, 0)
         entries = find_entries(paths, self._output)
         # Each Writer spares its own source, but knows nothing of the other models.
         inputs = checks.inodes(entry.source for entry in entries)
@@ -122,7 +124,7 @@ class _Batch:
             for entry in entries:
                 listener(Queued(str(entry.target)))
         async with task_group() as tasks:
-            for _ in range(_AT_ONCE):
+            for _ in range(_AT_ONCE_ON_A_CLUSTER if self._resources.cluster else _AT_ONCE):
                 tasks.start_soon(work)
         return [items[index] for index in range(len(entries))]
 
@@ -139,8 +141,8 @@ class _Batch:
             return item
         loader = Loader(entry.source, direct_io=self.options.direct_io)
         try:
-            heard = [relabel] if listeners else []
-            report = await convert_one(loader, target.parent, self.options, self._pool, heard)
+            resources = replace(self._resources, listeners=[relabel] if listeners else [])
+            report = await convert_one(loader, target.parent, self.options, resources)
         except Exception as error:
             # Its frames hold the model's graph, for as long as the report lives.
             traceback.clear_frames(error.__traceback__)
@@ -149,17 +151,17 @@ class _Batch:
 
     def _shard_counts(
         self, models: list[BatchItem], others: list[Entry]
-    ) -> dict[Path, dict[str, int]]:
+    ) -> dict[Location, dict[str, int]]:
         """Return, for each config, the file counts of the models at or below its folder."""
-        counts: dict[Path, dict[str, int]] = defaultdict(dict)
+        counts: dict[Location, dict[str, int]] = defaultdict(dict)
         configs = {entry.source for entry in others if entry.source.name == CONFIG}
         for item in models if self.options.naming == "transformers-js" else ():
-            above = (folder / CONFIG for folder in item.source.parents)
+            above = (folder / CONFIG for folder in _parents(item.source))
             if item.report and (config := next(filter(configs.__contains__, above), None)):
                 counts[config][item.target.name] = len(item.report.files) - 1
         return counts
 
-    def _copy(self, entry: Entry, counts: dict[Path, dict[str, int]]) -> BatchItem:
+    def _copy(self, entry: Entry, counts: dict[Location, dict[str, int]]) -> BatchItem:
         item = BatchItem(entry.source, self._output / entry.target, error=entry.error)
         if entry.error:
             return item
@@ -176,8 +178,13 @@ class _Batch:
         return item
 
 
-def _paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
+def _several(paths: StrLocation | Iterable[StrLocation]) -> list[StrLocation]:
+    return [paths] if isinstance(paths, str | os.PathLike | Url) else list(paths)
+
+
+def _parents(location: Location) -> Iterator[Location]:
+    while location != location.parent:
+        yield (location := location.parent)
 
 
 convert_batch_sync = blocking(convert_batch)

@@ -6,11 +6,12 @@ from pathlib import Path
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB
+from convert_large.stages.storage import is_url
 
 _MAX_SIZE = 16 * MIB
 
 
-def read_list(path: Path) -> list[Path]:
+def read_list(path: Path) -> list[Path | str]:
     with os_errors_as(SettingsError, "read the list", path), path.open("rb") as file:
         content = file.read(_MAX_SIZE + 1)
     if len(content) > _MAX_SIZE:
@@ -36,8 +37,10 @@ def _unquoted(line: str) -> str:
     return line[1:-1] if len(line) > 1 and line[0] == line[-1] and line[0] in "\"'" else line
 
 
-def _resolve(line: str, list_path: Path, number: int) -> Path:
+def _resolve(line: str, list_path: Path, number: int) -> Path | str:
     """People write paths from where they stand, or from where the list lies."""
+    if is_url(line):
+        return line
     here = Path(os.path.expanduser(line))
     beside = list_path.parent / here
     if not os.path.exists(beside):

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import filecmp
 import json
-import os
-import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,48 +10,63 @@ from typing import Any
 
 from convert_large.pipeline import ModelError, OutputError
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.stages.writer import checks, disk
+from convert_large.pipeline.sizes import MIB
+from convert_large.stages.storage import Location, Url, disk, stamp_of
+from convert_large.stages.writer import checks
 
 CONFIG = "config.json"
+_MAX_SIZE = 128 * MIB  # The largest tokenizers have 35 MB.
 _SECTION, _KEY = "transformers.js_config", "use_external_data_format"
 
 
 def copy_side_file(
-    source: Path, target: Path, shard_counts: Mapping[str, int], *, overwrite: bool, dry_run: bool
+    source: Location,
+    target: Location,
+    shard_counts: Mapping[str, int],
+    *,
+    overwrite: bool,
+    dry_run: bool,
 ) -> None:
     """Copy a file, or with `shard_counts` a transformers.js config that is to hold them."""
-    if not os.path.isfile(source):
-        raise ModelError(f"{source} is not a regular file, so it was not copied.")
     checks.check_spares_source([target], [source])
+    content = original = _read(source)
+    if shard_counts:
+        content = _config_with(original, source, shard_counts)
     with os_errors_as(OutputError, "copy to", target):
-        content = _config_with(source, shard_counts) if shard_counts else None
-        if os.path.isfile(target):
-            if content == target.read_bytes() if content else filecmp.cmp(source, target, False):
+        if target.is_file() if isinstance(target, Path) else target.exists():
+            if (present := _read(target)) == content:
                 return
-            overwrite = overwrite or (target.name == CONFIG and _differ_in_counts(source, target))
+            overwrite = overwrite or (
+                target.name == CONFIG and _differ_in_counts(original, present)
+            )
         checks.check_way_is_clear([target], overwrite=overwrite)
         if not dry_run:
-            _replace(target, source, content)
+            _replace(target, content)
 
 
-def _replace(target: Path, source: Path, content: bytes | None) -> None:
+def _read(location: Location) -> bytes:
+    with os_errors_as(ModelError, "read", location):
+        is_special = isinstance(location, Path) and not location.is_file()
+        if is_special or stamp_of(location).size > _MAX_SIZE:
+            raise ModelError(f"{location} was not copied: it is no regular file of up to 128 MiB.")
+        return location.read_bytes()
+
+
+def _replace(target: Location, content: bytes) -> None:
+    if isinstance(target, Url):
+        target.write_bytes(content)
+        return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.copy")
     partial.unlink(missing_ok=True)
-    with partial.open("xb") as copy, source.open("rb") as original:
-        if content:
-            copy.write(content)
-        else:
-            shutil.copyfileobj(original, copy)
-        copy.flush()
-        disk.sync(copy.fileno())
+    disk.write_file(partial, content)
     partial.replace(target)
     disk.sync_folder(target.parent)
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(content: bytes, path: object) -> dict[str, Any]:
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(config, dict) or not isinstance(config.setdefault(_SECTION, {}), dict):
@@ -62,17 +74,17 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _config_with(path: Path, shard_counts: Mapping[str, int]) -> bytes:
-    config = _read_config(path)
+def _config_with(content: bytes, path: Location, shard_counts: Mapping[str, int]) -> bytes:
+    config = _read_config(content, path)
     earlier = config[_SECTION].get(_KEY)
     config[_SECTION][_KEY] = (earlier if isinstance(earlier, dict) else {}) | dict(shard_counts)
     return (json.dumps(config, indent=2) + "\n").encode()
 
 
-def _differ_in_counts(*paths: Path) -> bool:
+def _differ_in_counts(*contents: bytes) -> bool:
     """Whether configs are the same but for the counts, which grow as more models succeed."""
     with suppress(ModelError):
-        first, second = configs = [_read_config(path) for path in paths]
+        first, second = configs = [_read_config(content, CONFIG) for content in contents]
         for config in configs:
             config[_SECTION].pop(_KEY, None)
         return first == second

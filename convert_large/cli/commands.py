@@ -20,6 +20,7 @@ from convert_large.cli.progress import Progress
 from convert_large.cli.stopping import stopping_on_signals
 from convert_large.cli.text import new_console, say
 from convert_large.pipeline import ConversionError, SettingsError
+from convert_large.stages.storage import Url
 
 T = TypeVar("T")
 
@@ -123,6 +124,6 @@ def _print_json(document: object) -> None:
 
 
 def _to_json(value: object) -> Any:
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, Url):
         return vars(value)
     return summary.describe(value) if isinstance(value, Exception) else str(value)

@@ -32,7 +32,7 @@ class _Model:
     """When `done` had which value, about a second apart."""
 
     def advance(self, nbytes: int) -> None:
-        self.done += nbytes
+        self.done = min(self.done + nbytes, self.total)
         now = time.monotonic()
         if not self.samples or now - self.samples[-1][0] > 1:
             recent = [sample for sample in self.samples if now - sample[0] < _RATE_SECONDS]

@@ -17,6 +17,7 @@ from convert_large.pipeline.sizes import Size
 from convert_large.pipeline.threads import Threads, in_own_task
 from convert_large.recipe import DTYPES, middle_stages
 from convert_large.stages import Loader, Statistics
+from convert_large.stages.storage import StrLocation
 from convert_large.stages.writer import checks
 from convert_large.stages.writer.graph_file import GraphFile
 
@@ -24,7 +25,7 @@ _PICTURES = 8
 
 
 async def inspect(
-    model: str | os.PathLike[str] | ModelProto,
+    model: StrLocation | ModelProto,
     *,
     values: bool = True,
     html: str | os.PathLike[str] | None = None,
@@ -68,7 +69,7 @@ class _Measure(Sink):
         self.size = GraphFile(plan).size + sum(plan.shards.values())
 
 
-async def _converted_size(model: str | os.PathLike[str] | ModelProto, dtype: str) -> int | None:
+async def _converted_size(model: StrLocation | ModelProto, dtype: str) -> int | None:
     measure = _Measure()
     try:
         stages = middle_stages(Options(dtype=dtype))

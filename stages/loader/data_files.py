@@ -9,14 +9,17 @@ from pathlib import Path, PureWindowsPath
 from convert_large.pipeline import ModelError, Tensor
 from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.sizes import format_size
-from convert_large.stages.boundary import Boundary
 from convert_large.stages.loader.impostors import refuse_lfs_pointer
 from convert_large.stages.loader.origins import Extent, SourceFile
+from convert_large.stages.storage import Location
+from convert_large.stages.storage.boundary import Boundary
 
 
 class DataFiles:
-    def __init__(self, folder: Path | None, model_path: Path | None = None) -> None:
-        self._boundary = Boundary(folder, [model_path] if model_path else []) if folder else None
+    def __init__(self, folder: Location | None, model_path: Location | None = None) -> None:
+        self._folder = folder
+        links = [model_path] if isinstance(model_path, Path) else []
+        self._boundary = Boundary(folder, links) if isinstance(folder, Path) else None
         self._by_location: dict[str, SourceFile] = {}
         self._by_inode: dict[object, SourceFile] = {}
 
@@ -47,22 +50,26 @@ class DataFiles:
         return Extent(file, offset, length)
 
     def _open(self, location: str, tensor: Tensor) -> SourceFile:
-        if self._boundary is None:
+        if self._folder is None:
             raise tensor.place.error(f"is stored in {location!r}: pass its folder as base_dir")
         # Join to the path as given: in a Hugging Face cache the resolved one has no siblings.
-        path = self._boundary.folder / location
+        path = self._folder / location
         climbs = os.path.normpath(location).split(os.sep)[0] == os.pardir
-        if climbs or PureWindowsPath(location).root or path not in self._boundary:
+        leaves = self._boundary and isinstance(path, Path) and path not in self._boundary
+        if climbs or leaves or PureWindowsPath(location).root or "://" in location:
             raise tensor.place.error(
                 f"is stored in {location!r}, which leads outside the model's folder. That could "
                 "copy a private file into the output, so put the file itself beside the model"
             )
-        if not os.path.exists(path):
+        try:
+            file = SourceFile(path)
+        except ModelError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
             raise ModelError(
                 f"{path} is missing, but it holds {tensor.name!r}. "
                 "Keep a model's data files beside it."
-            )
-        file = SourceFile(path)
+            ) from None
         refuse_lfs_pointer(file)
         return file
 

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from pathlib import Path
-
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from convert_large.pipeline import ModelError, Tensor, dtypes
-from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.sizes import format_size
 from convert_large.stages import wire
@@ -18,11 +13,12 @@ from convert_large.stages.loader.impostors import refuse_impostor
 from convert_large.stages.loader.origins import Extent, SourceFile
 from convert_large.stages.loader.varints import Varints
 from convert_large.stages.markers import Markers
+from convert_large.stages.storage import Location, is_folder
 
 
 class ModelFile:
-    def __init__(self, path: Path) -> None:
-        if os.path.isdir(path):
+    def __init__(self, path: Location) -> None:
+        if is_folder(path):
             raise ModelError(
                 f"{path} is a folder. Name the .onnx file in it, or use `convert-large batch`."
             )
@@ -42,9 +38,7 @@ class ModelFile:
 
     def _without_weights(self) -> bytes:
         path = self.file.path
-        with os_errors_as(ModelError, "read", path), path.open("rb") as file:
-            if sys.platform == "linux":  # Reading ahead would fetch the weights that this skips.
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        with self.file.open() as opened, opened.as_file() as file:
             pieces = wire.swap_payloads(
                 file, self.file.stamp.size, lambda field, span: self._payloads.add((field, span))
             )
@@ -59,7 +53,6 @@ class ModelFile:
                     file.seek(piece.start)
                     piece = file.read(len(piece))
                 graph += piece
-        self.file.check_unchanged()
         return bytes(graph)
 
     def locate(self, tensor: Tensor) -> Extent | None:

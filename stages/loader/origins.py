@@ -17,41 +17,59 @@ from onnx import TensorProto
 from convert_large.pipeline import Chunk, ModelError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.place import Place
-from convert_large.stages.reading import InputFile, Read, Stamp
+from convert_large.stages.storage import Input, Location, Stamp, Url, open_input, stamp_of
+from convert_large.stages.storage.local import InputFile, Read
 
 
 class SourceFile:
     """A file of the source, as it was when the plan was made."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
+        self.inode: object = path
         with os_errors_as(ModelError, "read", path):
-            status = os.stat(path)
+            self.stamp = path.stamp() if isinstance(path, Url) else self._examine(path)
+        self._idle: list[Input] = []
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_idle": []}
+
+    def _examine(self, path: Path) -> Stamp:
+        status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             raise ModelError(f"{path} is a folder, not a file.")
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{path} is not a regular file, so it cannot be read at offsets.")
         if not os.access(path, os.R_OK):
             raise ModelError(f"cannot read {path}: Permission denied.")
-        self.stamp = Stamp.of(status)
         self.inode = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+        return Stamp.of(status)
 
     @contextmanager
-    def open(self, *, direct_io: bool = False) -> Iterator[InputFile]:
-        with (
-            os_errors_as(ModelError, "read", self.path),
-            InputFile(self.path, direct_io=direct_io) as file,
-        ):
+    def open(self, *, direct_io: bool = False) -> Iterator[Input]:
+        with os_errors_as(ModelError, "read", self.path):
             try:
-                yield file
+                file = self._idle.pop()
+            except IndexError:
+                file = open_input(self.path, self.stamp.size, direct_io=direct_io)
+            try:
+                with file:
+                    yield file
+                    if isinstance(file, InputFile) and file.stamp() != self.stamp:
+                        raise self._changed()
             except EOFError:
                 raise self._changed() from None
-            if file.stamp() != self.stamp:
-                raise self._changed()
+            except OSError:
+                self.check_unchanged()
+                raise
+            # Opening or checking a remote object costs a request, so it is checked at the end.
+            if not isinstance(file, InputFile):
+                self._idle.append(file)
 
     def check_unchanged(self) -> None:
-        with self.open():
-            pass
+        with os_errors_as(ModelError, "read", self.path):
+            if stamp_of(self.path) != self.stamp:
+                raise self._changed()
 
     def read(self, offset: int, size: int) -> bytes:
         memory = np.empty(size, np.uint8)
@@ -74,7 +92,7 @@ class Extent:
     length: int
 
     @classmethod
-    def read(cls, opened: InputFile, chunks: Iterable[tuple[Self, Chunk]]) -> None:
+    def read(cls, opened: Input, chunks: Iterable[tuple[Self, Chunk]]) -> None:
         opened.read(Read(c.memory, at.offset + c.byte_start, c.nbytes) for at, c in chunks)
 
 

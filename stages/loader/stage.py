@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import groupby
@@ -19,6 +18,7 @@ from convert_large.stages.loader.data_files import DataFiles
 from convert_large.stages.loader.in_memory import MemoryModel
 from convert_large.stages.loader.model_file import ModelFile, check_model
 from convert_large.stages.loader.origins import Extent, InMemory, SourceFile
+from convert_large.stages.storage import StrLocation, Url, locate
 
 
 class Loader(Source):
@@ -33,26 +33,28 @@ class Loader(Source):
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | ModelProto,
+        source: StrLocation | ModelProto,
         *,
         name: str | None = None,
-        base_dir: str | os.PathLike[str] | None = None,
+        base_dir: StrLocation | None = None,
         chunk_size: Size = CHUNK_SIZE,
         direct_io: bool = True,
     ) -> None:
-        self._source = source if isinstance(source, ModelProto) else Path(source)
+        self._source = source if isinstance(source, ModelProto) else locate(source)
         if name is None:
-            name = self._source.stem if isinstance(self._source, Path) else "model"
+            name = self._source.stem if isinstance(self._source, Path | Url) else "model"
         self._name, self._direct_io = name, direct_io
-        self._base_dir = None if base_dir is None else Path(base_dir)
+        self._base_dir = None if base_dir is None else locate(base_dir)
         self._chunk_size = parse_size(chunk_size, "chunk_size", minimum=PAGE)
-        if base_dir is not None and isinstance(self._source, Path):
+        if base_dir is not None and isinstance(self._source, Path | Url):
             raise SettingsError("base_dir is for a ModelProto; a file's data lies beside it.")
         self._files: list[SourceFile] = []
+        if isinstance(self._source, Url):
+            self.concurrency = 8  # Hides the wait for each reply.
 
     def plan(self, plan: Plan) -> None:
         source: ModelFile | MemoryModel
-        if isinstance(self._source, Path):
+        if isinstance(self._source, Path | Url):
             source, label = ModelFile(self._source), str(self._source)
             data_files, files = DataFiles(self._source.parent, self._source), [source.file]
         else:
@@ -60,20 +62,22 @@ class Loader(Source):
             data_files, files = DataFiles(self._base_dir), []
         check_model(source.model, label)
 
-        def locate(tensor: Tensor) -> Extent | InMemory | None:
+        def find(tensor: Tensor) -> Extent | InMemory | None:
             if origin := source.locate(tensor):
                 return origin
             is_external = tensor.place.proto.data_location == TensorProto.EXTERNAL
             return data_files.locate(tensor) if is_external else None
 
-        plan.load(source.model, self._name, locate)
+        plan.load(source.model, self._name, find)
         for tensor in plan.tensors:
             if tensor.held is None and tensor.origin is None:
                 raise tensor.place.error("has no data")
         self._files = [*files, *data_files.opened]
         plan.source_files = {file.path: file.stamp.size for file in self._files}
         plan.chunk_size = self._chunk_size
-        if isinstance(source, ModelFile):
+        # A server that gives no ETag or date cannot show that its file is still the same.
+        is_known = all(isinstance(f.path, Path) or f.stamp.modified for f in self._files)
+        if isinstance(source, ModelFile) and is_known:
             stamps = repr([tuple(file.stamp) for file in self._files]).encode()
             self.identity = {
                 "source": source.file.path.name,

@@ -16,7 +16,7 @@ from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.sizes import KIB
 from convert_large.stages import wire
 from convert_large.stages.loader.origins import Extent, SourceFile
-from convert_large.stages.reading import InputFile
+from convert_large.stages.storage import Input
 
 _BLOCK = 256 * KIB
 
@@ -43,11 +43,11 @@ class Varints(Extent):
         return cls(file, span.start, len(span), tuple(offsets), tuple(firsts))
 
     @classmethod
-    def read(cls, opened: InputFile, chunks: Iterable[tuple[Self, Chunk]]) -> None:
+    def read(cls, opened: Input, chunks: Iterable[tuple[Self, Chunk]]) -> None:
         for varints, chunk in chunks:
             varints._read_chunk(opened, chunk)
 
-    def _read_chunk(self, opened: InputFile, chunk: Chunk) -> None:
+    def _read_chunk(self, opened: Input, chunk: Chunk) -> None:
         tensor = chunk.tensor
         first, stop = _entries(tensor, chunk.start), _entries(tensor, chunk.stop)
         entries = np.empty(stop - first, f"u{max(dtypes.entry_bits(tensor.data_type) // 8, 1)}")
@@ -60,7 +60,7 @@ class Varints(Extent):
             block += 1
         chunk.data[:] = dtypes.pack_entries(entries, tensor.data_type)
 
-    def _decode(self, opened: InputFile, block: int, tensor: Tensor) -> dtypes.Array:
+    def _decode(self, opened: Input, block: int, tensor: Tensor) -> dtypes.Array:
         encoded = np.empty(self.offsets[block + 1] - self.offsets[block], np.uint8)
         opened.read_into(encoded, self.offsets[block], encoded.size)
         header = wire.header(TensorProto.UINT64_DATA_FIELD_NUMBER, encoded.size)

@@ -22,6 +22,7 @@ class Site:
     """The stored matrix's axis that a product sums over, or that a table's rows run along."""
     data_type: int
     sensitive: bool
+    is_head: bool = False
 
     @property
     def is_table(self) -> bool:
@@ -29,7 +30,8 @@ class Site:
 
 
 def find_sites(flow: Flow) -> Iterator[Site]:
-    sensitive = _heads(flow) | _attention_values(flow)
+    heads = _heads(flow)
+    sensitive = heads | _attention_values(flow)
     for step in flow.steps:
         slot = {"MatMul": 1, "Gemm": 1, "Gather": 0}.get(step.op)
         operand = next((operand for operand in step.inputs if operand.slot == slot), None)
@@ -39,7 +41,7 @@ def find_sites(flow: Flow) -> Iterator[Site]:
         weight, transposed = found
         if step.op != "Gather":
             axis = int(transposed != bool(attribute(step.node, "transB", 0)))
-            yield Site(step.node, weight, axis, operand.data_type, step in sensitive)
+            yield Site(step.node, weight, axis, operand.data_type, step in sensitive, step in heads)
         elif (
             not transposed
             and attribute(step.node, "axis", 0) in (0, -2)

@@ -135,18 +135,23 @@ class Quantize(Stage):
             for site in sites
             if site.sensitive and not self._uniform
         }
+        # The 8-bit kernel rounds its input by the same blocks, and a head's input has outliers.
+        heads = [site for site in sites if site.is_head and self._bits == 8 and not self._uniform]
+        fine = {_identity(plan, graph, site.weight) for site in heads}
         fixed = graph.trained()
         for site in sites:
             place = graph.constants[site.weight]
             rows, columns = place.describe()[1]
-            bits = 8 if _identity(plan, graph, site.weight) in wide else self._bits
+            identity = _identity(plan, graph, site.weight)
+            bits = 8 if identity in wide else self._bits
+            block = _BLOCK_SIZES[0] if identity in fine else self._block
             standard = target is not None and not _has_fused_kernel(target, site)
             scheme = Scheme(
                 rows,
                 columns,
                 site.axis,
                 bits,
-                self._block,
+                block,
                 self._symmetric,
                 standard,
                 site.data_type,

@@ -11,6 +11,7 @@ from pathlib import Path
 from convert_large.pipeline import OutputError, SettingsError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import format_size
+from convert_large.stages.storage import Location, Url, exists
 
 _LONGEST_STEM = 255 - len("_1000000.onnx.data")
 
@@ -24,34 +25,34 @@ def check_stem(stem: str) -> None:
         raise SettingsError(f"{stem!r} is too long for the names of its shards.")
 
 
-def inodes(paths: Iterable[Path]) -> dict[tuple[int, int], Path]:
+def inodes(paths: Iterable[Location]) -> dict[object, Location]:
     """Return the paths that exist, by the file that they lead to through any kind of link."""
-    found = {}
+    found: dict[object, Location] = {}
     for path in paths:
         with suppress(OSError):
-            status = os.stat(path)
-            found[status.st_dev, status.st_ino] = path
+            status = None if isinstance(path, Url) else os.stat(path)
+            found[(status.st_dev, status.st_ino) if status else path] = path
     return found
 
 
-def check_spares_source(targets: Iterable[Path], sources: Iterable[Path]) -> None:
+def check_spares_source(targets: Iterable[Location], sources: Iterable[Location]) -> None:
     if existing := inodes(targets):
         for inode, source in inodes(sources).items():
             if inode in existing:
                 raise replaces_source(existing[inode], source)
 
 
-def replaces_source(target: Path, source: Path) -> OutputError:
+def replaces_source(target: Location, source: Location) -> OutputError:
     return OutputError(
         f"writing {target} would replace the source file {source}. "
         "Choose another folder or name for the output."
     )
 
 
-def check_way_is_clear(targets: Sequence[Path], *, overwrite: bool, why: str = "") -> None:
-    in_the_way = [path for path in targets if os.path.lexists(path)]
+def check_way_is_clear(targets: Sequence[Location], *, overwrite: bool, why: str = "") -> None:
+    in_the_way = [path for path in targets if exists(path)]
     for path in in_the_way:
-        if os.path.isdir(path) and not os.path.islink(path):
+        if isinstance(path, Path) and os.path.isdir(path) and not os.path.islink(path):
             raise OutputError(f"{path} is a folder, but a file of the output needs that name.")
     if in_the_way and not overwrite:
         raise OutputError(f"{in_the_way[0]} already exists{why}. Pass --overwrite to replace it.")

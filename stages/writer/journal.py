@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from convert_large.pipeline import Finding, OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB
 from convert_large.stages import checksums
 from convert_large.stages.records import from_json, to_json
-from convert_large.stages.writer import disk
+from convert_large.stages.storage import disk
 
 NAME, VERSION = "journal", 1
 _RECORDS_PER_LINE, _LONGEST_LINE = 1000, 64 * MIB
@@ -54,26 +55,41 @@ class Entry:
 
 
 def read(folder: Path) -> Entry:
-    """Return what the journal says, up to its first torn or damaged line."""
-    whole, path = Entry(), folder / NAME
-    with os_errors_as(OutputError, "read", path), suppress(FileNotFoundError, ValueError):
-        for entry in _entries(path):
+    path = folder / NAME
+    with (
+        os_errors_as(OutputError, "read", path),
+        suppress(FileNotFoundError),
+        path.open("rb") as file,
+    ):
+        return decode(file, path)
+    return Entry()
+
+
+def decode(file: BinaryIO, path: object) -> Entry:
+    """Return what a journal says, up to its first torn or damaged line."""
+    whole = Entry()
+    with suppress(ValueError, RecursionError):
+        for entry in _entries(file, path):
             whole.fingerprint = whole.fingerprint or entry.fingerprint
             whole.chunks += entry.chunks
             whole.commit = entry.commit
     return whole
 
 
-def _entries(path: Path) -> Iterator[Entry]:
-    with path.open("rb") as file:
-        while line := file.readline(_LONGEST_LINE):
-            digest, _, content = line.removesuffix(b"\n").partition(b" ")
-            if digest != checksums.hash_piece(content).encode():
-                return
-            document = json.loads(content)
-            if isinstance(document, dict) and from_json(int, document.get("version")) > VERSION:
-                raise OutputError(f"{path} is from a later convert-large. Upgrade to resume it.")
-            yield from_json(Entry, document)
+def encode(whole: Entry) -> bytes:
+    ending = _line(Entry(commit=whole.commit)) if whole.commit else b""
+    return _line(Entry(fingerprint=whole.fingerprint)) + _lines(whole.chunks) + ending
+
+
+def _entries(file: BinaryIO, path: object) -> Iterator[Entry]:
+    while line := file.readline(_LONGEST_LINE):
+        digest, _, content = line.removesuffix(b"\n").partition(b" ")
+        if digest != checksums.hash_piece(content).encode():
+            return
+        document = json.loads(content)
+        if isinstance(document, dict) and from_json(int, document.get("version")) > VERSION:
+            raise OutputError(f"{path} is from a later convert-large. Upgrade to resume it.")
+        yield from_json(Entry, document)
 
 
 class Journal:
@@ -81,7 +97,7 @@ class Journal:
 
     def __init__(self, folder: Path, fingerprint: str, records: Sequence[Record]) -> None:
         """Replace the old journal, whose tail may be torn and whose claims may no longer hold."""
-        content = _line(Entry(fingerprint=fingerprint)) + _lines(records)
+        content = encode(Entry(fingerprint=fingerprint, chunks=list(records)))
         path, fresh = folder / NAME, folder / f"{NAME}.new"
         disk.write_file(fresh, content)
         with os_errors_as(OutputError, "write", path):

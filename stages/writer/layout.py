@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 from convert_large.pipeline import Run, Tensor, dtypes
 from convert_large.pipeline.run import ChunkKey
 from convert_large.pipeline.sizes import PAGE
+from convert_large.pipeline.tensor import Address
 from convert_large.stages import checksums
 from convert_large.stages.manifest import FileEntry, TensorEntry
 from convert_large.stages.writer.graph_file import GraphFile
+from convert_large.stages.writer.journal import Record
 
 
 class Layout:
@@ -29,6 +32,8 @@ class Layout:
         ]
         resumable = all(stage.identity is not None for stage in run.stages)
         self.fingerprint = self._fingerprint() if resumable else ""
+        self.job = self.fingerprint or os.urandom(8).hex()
+        """Names the work, which without a fingerprint no later run can match."""
 
     def chunks(self, file: str) -> Iterator[tuple[ChunkKey, range]]:
         """Yield each chunk in a file, with the bytes that it takes there."""
@@ -42,14 +47,17 @@ class Layout:
             for tensor in self.tensors[file]
         )
 
-    def entry(self, file: str, hashes: Mapping[ChunkKey, str]) -> FileEntry:
+    def entry(self, file: str, records: Mapping[Address, Record]) -> FileEntry:
         tensors = [
             TensorEntry(
                 tensor.name,
                 _span(tensor).start,
                 tensor.nbytes,
                 self._chunk_bytes(tensor),
-                checksums.combine(hashes[key] for key in self._keys(tensor)),
+                checksums.combine(
+                    records[Address(file, start)].hash
+                    for start in _span(tensor)[:: self._chunk_bytes(tensor)]
+                ),
             )
             for tensor in self.tensors[file]
         ]

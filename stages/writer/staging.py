@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import stat
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -13,7 +14,8 @@ import filelock
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.stages import names
-from convert_large.stages.writer import disk, journal
+from convert_large.stages.storage import disk
+from convert_large.stages.writer import journal
 
 _LOCK = "lock"
 
@@ -64,7 +66,15 @@ class Staging:
         with os_errors_as(OutputError, "clear", self.path):
             for name in sorted(os.listdir(self.path), key=lambda name: name != journal.NAME):
                 if name != _LOCK and name not in keep:
-                    os.unlink(self.path / name)
+                    path = self.path / name
+                    if path.is_dir() and not path.is_symlink():  # A cluster's worker builds in one.
+                        shutil.rmtree(path, ignore_errors=True)
+                    else:
+                        os.unlink(path)
+
+    def starting_with(self, prefix: str) -> list[str]:
+        with os_errors_as(OutputError, "read", self.path):
+            return [name for name in os.listdir(self.path) if name.startswith(prefix)]
 
     def size_of(self, name: str) -> int:
         """Return a staged file's size, or 0 for anything that is not ours to write into."""

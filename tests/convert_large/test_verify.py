@@ -77,5 +77,6 @@ async def test_nothing_to_verify_is_no_success(source, out):
         await verify(source.parent)
     await convert(source, out)
     (out / ".other.partial").mkdir()
+    (out / ".other.partial/journal").touch()
     (damage,) = (await verify(out)).damage
     assert (damage.file.name, "unfinished" in damage.problem) == ("other.onnx", True)

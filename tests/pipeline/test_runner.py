@@ -19,12 +19,12 @@ from tests import reference
 @pytest.fixture(autouse=True)
 async def nothing_leaks():
     def resources():
-        process = psutil.Process()
-        return set(threading.enumerate()), process.open_files(), len(asyncio.all_tasks())
+        files = [(file.fd, file.path) for file in psutil.Process().open_files()]
+        return {*threading.enumerate(), *files}, len(asyncio.all_tasks())
 
-    before = resources()
+    held, tasks = resources()
     yield
-    assert resources() == before
+    assert (resources()[0] - held, resources()[1]) == (set(), tasks)
 
 
 def small_chunks(source):

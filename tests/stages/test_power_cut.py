@@ -11,7 +11,7 @@ import pytest
 from convert_large import convert
 from convert_large.pipeline import Pipeline
 from convert_large.stages import Clip, Loader, Split, Writer
-from convert_large.stages.writer import draft
+from convert_large.stages.writer import local
 from tests.models import contents, layered, save
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="intercepts Linux's calls")
@@ -121,7 +121,7 @@ async def test_power_cut_at_any_moment_loses_no_model_and_resumes_exactly(
         await convert(source, out, max_shard_size="50kB", clip=False)
     old = contents(out)
     with monkeypatch.context() as patches:
-        patches.setattr(draft, "CHECKPOINT_SECONDS", 0)
+        patches.setattr(local, "CHECKPOINT_SECONDS", 0)
         disk = ForgetfulDisk(out, patches)
         await job(source, out, overwrite)
     for handle in disk.handles.values():

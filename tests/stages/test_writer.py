@@ -14,7 +14,7 @@ import pytest
 from convert_large import OutputError, SettingsError, convert, verify
 from convert_large.pipeline import Map, Pipeline
 from convert_large.stages import Clip, Loader, Split, Writer
-from convert_large.stages.writer import draft
+from convert_large.stages.writer import local
 from tests import reference
 from tests.models import contents, holding, model_of
 
@@ -59,7 +59,7 @@ async def test_interrupted_run_resumes_inside_a_tensor_to_the_same_bytes_and_rep
     "harm", ["torn tail", "damaged line", "no journal", "lost shard", "cut shard"]
 )
 async def test_harm_to_unfinished_work_only_costs_time(harm, source, out, clean, monkeypatch):
-    monkeypatch.setattr(draft, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(local, "CHECKPOINT_SECONDS", 0)
     await interrupted(source, out)
     journal, shard = out / ".model.partial/journal", out / ".model.partial/model_0.onnx.data"
     text = journal.read_bytes()
@@ -224,7 +224,7 @@ async def test_second_run_into_one_output_is_refused(source, out):
 
 async def test_failed_sync_is_never_followed_by_a_claim(source, out, monkeypatch):
     """After a failed writeback, Linux drops the data and lets the next fsync succeed."""
-    monkeypatch.setattr(draft, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(local, "CHECKPOINT_SECONDS", 0)
     shard, real, failed = out / ".model.partial/model_0.onnx.data", os.fsync, []
 
     def fsync(fd):

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self
 
 from convert_large.pipeline.dtypes import Bytes
 from convert_large.pipeline.sizes import KIB, PAGE, round_up
-from convert_large.stages import page_cache
-from convert_large.stages.page_cache import MAX_VECTORS, set_direct
+from convert_large.stages.storage import page_cache
+from convert_large.stages.storage.page_cache import MAX_VECTORS, set_direct
 
 # Smaller reads gain more from the kernel's read-ahead than from skipping its cache.
 _SMALLEST_DIRECT_READ = 256 * KIB
@@ -62,13 +62,19 @@ class InputFile:
     def stamp(self) -> Stamp:
         return Stamp.of(os.fstat(self._file.fileno()))
 
+    def as_file(self) -> BinaryIO:
+        """Return a file for many small reads."""
+        if sys.platform == "linux":  # Reading ahead would fetch the weights in between.
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        return open(self._file.fileno(), "rb", closefd=False)
+
     def read_into(self, memory: Bytes, offset: int, size: int) -> None:
         self.read([Read(memory, offset, size)])
 
     def read(self, reads: Iterable[Read]) -> None:
         """Carry out the reads, or raise EOFError. The page cache is used, but not filled."""
         fd = self._file.fileno()
-        for run in _runs(reads):
+        for run in runs(reads):
             start, size = run[0].offset, sum(read.size for read in run)
             is_large = size >= _SMALLEST_DIRECT_READ
             cached = page_cache.holds(fd, start, size) if is_large else None
@@ -115,12 +121,12 @@ class InputFile:
         return pages[0].start + count >= run[-1].offset + run[-1].size
 
 
-def _runs(reads: Iterable[Read]) -> Iterator[list[Read]]:
-    """Group reads that follow each other in the file, with no whole page between them."""
+def runs(reads: Iterable[Read], gap: int = PAGE) -> Iterator[list[Read]]:
+    """Group reads that follow each other in the file, with fewer pages than `gap` between."""
     run: list[Read] = []
     end = 0
     for read in reads:
-        if run and not (end <= read.offset < round_up(end, PAGE) + PAGE and len(run) < MAX_VECTORS):
+        if run and not (end <= read.offset < round_up(end, PAGE) + gap and len(run) < MAX_VECTORS):
             yield run
             run = []
         run.append(read)

@@ -12,7 +12,7 @@ from pathlib import Path
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB, PAGE, round_up
-from convert_large.stages.page_cache import MAX_VECTORS, UNSUPPORTED, release, set_direct
+from convert_large.stages.storage.page_cache import MAX_VECTORS, UNSUPPORTED, release, set_direct
 
 if sys.platform == "darwin":
     import fcntl

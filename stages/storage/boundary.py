@@ -12,7 +12,6 @@ class Boundary:
     """A folder, and the stores of the Hugging Face cache that its models link into."""
 
     def __init__(self, folder: Path, models: Iterable[Path]) -> None:
-        self.folder = folder
         roots = {folder, *(store for model in models for store in _hub_stores(model))}
         self._prefixes = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
 

@@ -1,0 +1,88 @@
+"""Local files that fill with chunks, each sealed when its last one is in."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
+
+from convert_large.pipeline import Chunk
+from convert_large.pipeline.sizes import PAGE, round_up
+from convert_large.pipeline.tensor import Address
+from convert_large.stages import checksums
+from convert_large.stages.storage import disk
+from convert_large.stages.writer.journal import Record
+
+
+class Files:
+    def __init__(
+        self,
+        folder: Path,
+        sizes: Mapping[str, int],
+        aligned: Collection[str],
+        chunks_left: Mapping[str, int],
+        on_sealed: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        """The `aligned` files get direct I/O. Those without a count are sealed by the caller."""
+        self._files = {
+            name: disk.OutputFile(folder / name, size, direct_io=name in aligned)
+            for name, size in sizes.items()
+        }
+        self._aligned, self._on_sealed = aligned, on_sealed
+        self._chunks_left = dict(chunks_left)
+        self._lock = threading.Lock()
+        self._written: list[Record] = []
+        self.unsealed = set(sizes)
+
+    def __getitem__(self, name: str) -> disk.OutputFile:
+        return self._files[name]
+
+    def write(self, chunks: Sequence[tuple[Address, Chunk]]) -> None:
+        """Several threads may call this at once."""
+        for name, group in groupby(chunks, lambda pair: pair[0].file):
+            placed = [(address.offset, chunk) for address, chunk in group]
+            records = [
+                Record(name, at, checksums.hash_piece(c.data), c.findings) for at, c in placed
+            ]
+            for offset, parts in _runs(placed, padded=name in self._aligned):
+                self._files[name].write(offset, parts)
+            with self._lock:
+                self._written += records
+                left = self._chunks_left[name] = self._chunks_left.get(name, -1) - len(records)
+            if not left:
+                self.seal(name)
+                self._on_sealed(name)
+
+    def take_records(self) -> list[Record]:
+        """Return the records of the chunks written since the last call."""
+        with self._lock:
+            records, self._written = self._written, []
+        return records
+
+    def seal(self, name: str) -> None:
+        self._files[name].seal()
+        self.unsealed.remove(name)
+
+    def close(self) -> None:
+        with ExitStack() as open_files:
+            for file in self._files.values():
+                open_files.callback(file.close)
+
+
+def _runs(
+    chunks: list[tuple[int, Chunk]], *, padded: bool
+) -> Iterator[tuple[int, list[memoryview]]]:
+    """Join chunks that follow each other in the file, so that small ones share a write."""
+    start = end = chunks[0][0]
+    parts: list[memoryview] = []
+    for offset, chunk in chunks:
+        if offset != end:
+            yield start, parts
+            start, parts = offset, []
+        size = round_up(chunk.nbytes, PAGE) if padded else chunk.nbytes
+        chunk.memory[chunk.nbytes : size] = 0
+        parts.append(chunk.memory.data[:size])
+        end = offset + size
+    yield start, parts

@@ -1,0 +1,318 @@
+"""URLs and clusters, against real servers and processes on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import uuid
+
+import fsspec
+import onnx
+import pytest
+from distributed import Client, LocalCluster
+
+from convert_large import (
+    ModelError,
+    OutputError,
+    SettingsError,
+    convert,
+    convert_batch,
+    convert_sync,
+    inspect,
+    verify,
+)
+from convert_large.pipeline import Map, Pipeline
+from convert_large.stages import Clip, Loader, Split, Writer
+from convert_large.stages.storage import remote
+from convert_large.stages.writer.cluster import Cluster
+from tests import processes, reference
+from tests.cases import write_case
+from tests.cases.building import relocate
+from tests.models import contents, layered, save
+from tests.servers import http_server, s3_server
+
+# The libraries leave their connection pools to the garbage collector.
+pytestmark = pytest.mark.filterwarnings("ignore")
+SHARDS = {"max_shard_size": "600kB"}
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with s3_server() as environment, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield fsspec.filesystem("s3", use_listings_cache=False)
+
+
+@pytest.fixture
+def bucket(s3, source):
+    s3.mkdir(name := uuid.uuid4().hex)
+    s3.put(f"{source.parent}/", f"{name}/in", recursive=True)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def web(source, monkeypatch):
+    monkeypatch.setattr(remote, "HTTP_WAITS", (0, 0, 0))
+    with http_server(source.parent) as server:
+        yield server
+
+
+def objects(s3, prefix):
+    return {key[len(prefix) - 4 :]: s3.cat_file(key) for key in s3.find(prefix)}
+
+
+def model_files(files):
+    """A manifest also names the source's stamps, which differ between copies of it."""
+    return {name: data for name, data in files.items() if not name.endswith(".json")}
+
+
+def job(source, out, stop="", **options):
+    gate = Map(lambda chunk: 1 / 0 if chunk.tensor.name == stop else None, identity=1)
+    stages = (
+        Loader(source, chunk_size="64KiB"),
+        gate,
+        Clip(),
+        Split("300kB"),
+        Writer(out, **options),
+    )
+    return Pipeline(*stages, max_memory="80KiB").run()
+
+
+@pytest.mark.parametrize(
+    "options", [SHARDS, {"split": False}, {"dtype": "int4", "compute": "fp16"}]
+)
+async def test_s3_to_s3_gives_the_local_bytes(options, s3, bucket, source, out):
+    local = await convert(source, out, **options)
+    report = await convert(f"{bucket}/in/model.onnx", f"{bucket}/out", **options)
+    assert model_files(objects(s3, f"{bucket}/out")) == model_files(contents(out))
+    assert (str(report.model), report.changed) == (f"{bucket}/out/model.onnx", local.changed)
+    assert (await convert(f"{bucket}/in/model.onnx", f"{bucket}/out", **options)).effort.up_to_date
+    assert (await verify(f"{bucket}/out")).ok
+
+
+async def test_remote_output_resumes_from_its_sealed_shards_alone(
+    s3, bucket, source, out, tmp_path, monkeypatch
+):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    upload, held = remote.Url.upload, []
+
+    def slow_upload(url, *arguments):
+        time.sleep(0.05)
+        held.append(len(list(scratch.rglob("*.data"))))
+        upload(url, *arguments)
+
+    monkeypatch.setattr(remote.Url, "upload", slow_upload)
+    with pytest.raises(ZeroDivisionError):
+        await job(source, f"{bucket}/out", stop="w5")
+    assert not s3.exists(f"{bucket}/out/model.onnx")
+    assert not (await verify(f"{bucket}/out")).ok
+    s3.pipe_file(f"{bucket}/out/model_0.onnx.data", bytes(250_000))
+
+    report = await job(source, f"{bucket}/out")
+    assert report.effort.bytes_resumed in (500_000, 750_000, 1_000_000)
+    await job(source, out)
+    assert objects(s3, f"{bucket}/out") == contents(out)
+    assert (max(held), list(scratch.iterdir())) == (2, [])
+
+
+async def test_remote_overwrite_keeps_the_old_model_until_the_commit(s3, bucket, source, out):
+    await convert(source, f"{bucket}/out", max_shard_size=2000, size_threshold=10)
+    old = objects(s3, f"{bucket}/out")
+    with pytest.raises(OutputError, match="--overwrite"):
+        await job(source, f"{bucket}/out")
+    with pytest.raises(ZeroDivisionError):
+        await job(source, f"{bucket}/out", stop="w5", overwrite=True)
+    assert old.items() <= objects(s3, f"{bucket}/out").items()
+    await job(source, f"{bucket}/out", overwrite=True)
+    await job(source, out)
+    assert objects(s3, f"{bucket}/out") == contents(out)
+    with pytest.raises(OutputError, match="would replace the source"):
+        await convert(f"{bucket}/in/model.onnx", f"{bucket}/in", overwrite=True)
+
+
+async def test_batch_verify_and_inspect_take_urls(s3, bucket, source):
+    s3.pipe_file(f"{bucket}/in/config.json", b"{}")
+    assert (await convert_batch(f"{bucket}/in", f"{bucket}/out", naming="transformers-js")).ok
+    config = json.loads(s3.cat_file(f"{bucket}/out/config.json"))
+    assert config["transformers.js_config"]["use_external_data_format"] == {"model.onnx": 1}
+    assert (await inspect(f"{bucket}/in/model.onnx")).tensors == (await inspect(source)).tensors
+    shard = f"{bucket}/out/model.onnx_data"
+    s3.pipe_file(shard, b"oops" + s3.cat_file(shard)[4:])
+    assert [damage.tensor for damage in (await verify(f"{bucket}/out")).damage] == ["w0"]
+
+
+@pytest.mark.parametrize("name", ["awkward_names", "sub_folders", "dtypes_typed_fields", "large"])
+async def test_http_source_gives_the_right_model(name, tmp_path, out):
+    if name == "large":
+        source = save(layered(width=700), tmp_path / "large/model.onnx", external=False)
+    else:
+        source = write_case(tmp_path, name)
+    with http_server(source.parent) as server:
+        reference.assert_converted(source, (await convert(f"{server.url}/model.onnx", out)).model)
+
+
+@pytest.mark.parametrize("fault", ["short", "drop", 429, 503])
+async def test_passing_faults_are_retried_and_lasting_ones_are_errors(fault, web, source, tmp_path):
+    seen = set()
+    web.fault = lambda *request: None if request in seen else seen.add(request) or fault
+    report = await job(f"{web.url}/model.onnx", tmp_path / "passing")
+    reference.assert_converted(source, report.model)
+    web.fault = lambda name, start: fault if name.endswith("data") and start > 10**6 else None
+    with pytest.raises(ModelError, match=r"model\.onnx\.data"):
+        await job(f"{web.url}/model.onnx", tmp_path / "lasting")
+    assert not (tmp_path / "lasting/model.onnx").exists()
+
+
+async def test_server_that_ignores_range_is_an_error(web, out):
+    web.fault = lambda *_: "ignores range"
+    with pytest.raises(ModelError, match="ignores Range"):
+        await job(f"{web.url}/model.onnx", out)
+
+
+@pytest.mark.parametrize("kind", ["http", "s3"])
+async def test_object_that_changes_during_the_run_is_an_error(kind, web, s3, bucket, source, out):
+    def meddle(chunk):
+        if (chunk.tensor.name, chunk.start) == ("w2", 0):
+            source.with_name("model.onnx.data").write_bytes(bytes(1_500_000))
+            s3.pipe_file(f"{bucket}/in/model.onnx.data", bytes(1_500_000))
+
+    loader = Loader(
+        f"{web.url if kind == 'http' else f'{bucket}/in'}/model.onnx", chunk_size="64KiB"
+    )
+    with pytest.raises(ModelError, match="changed during"):
+        await Pipeline(loader, meddle, Split(), Writer(out), max_memory="80KiB").run()
+
+
+@pytest.mark.parametrize(
+    "location", ["../secret", "/secret", "%2e%2e/secret", "a/../../secret", "http://x/y"]
+)
+async def test_location_cannot_leave_its_prefix(location, web, source, out):
+    source.with_name("secret").write_bytes(bytes(2 * 10**6))
+    (inner := source.with_name("inner")).mkdir()
+    model = relocate(
+        onnx.load(write_case(out, "one_data_file"), load_external_data=False), location
+    )
+    (inner / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match=r"outside|missing"):
+        await convert(f"{web.url}/inner/model.onnx", out / "result")
+    assert all(path.startswith("/inner/") and "/.." not in path for path in web.requests)
+
+
+async def test_credentials_reach_no_output_trace_manifest_or_error(web, out):
+    web.query = "X-Signature=SECRET%2F1"
+    url = f"{web.url.replace('//', '//me:SECRET@')}/model.onnx?{web.query}"
+    results = [
+        processes.run(url, out, "--json", "--trace", out / "trace"),
+        processes.run("inspect", url, "--json"),
+    ]
+    results.append(
+        processes.run("batch", url, url.replace("model", "lost"), out / "batch", "--json")
+    )
+    assert [result.returncode for result in results] == [0, 0, 1]
+    assert not any("SECRET" in result.stdout + result.stderr for result in results)
+    assert not any(b"SECRET" in data for data in contents(out).values())
+    with pytest.raises(ModelError, match="403") as refusal:
+        await convert(url + "2", out)
+    assert "SECRET" not in "".join(traceback.format_exception(refusal.value))
+
+
+def test_local_path_imports_no_extra_and_a_missing_one_is_named(source, out, monkeypatch):
+    result = processes.run(source, out, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert not any(name in result.stderr for name in ("fsspec", "distributed", "onnxruntime"))
+    for module in ("fsspec", "distributed"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SettingsError, match="`remote` extra"):
+        convert_sync("s3://bucket/model.onnx", out)
+    with pytest.raises(SettingsError, match="`cluster` extra"):
+        convert_sync(source, out, cluster="tcp://127.0.0.1:1")
+
+
+@pytest.fixture(scope="module")
+def client(s3):
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize(
+    "options", [SHARDS, {"dtype": "int4", "compute": "fp16", "max_shard_size": "20kB"}]
+)
+async def test_cluster_gives_the_local_bytes_and_report(options, client, s3, bucket, source, out):
+    expected, files = await convert(source, out, **options), contents(out)
+    out.rename(out.with_name("local"))
+    assert await convert(source, out, cluster=client, **options) == expected
+    assert (contents(out), len(list(out.iterdir()))) == (files, len(files))
+    await convert(f"{bucket}/in/model.onnx", f"{bucket}/out", cluster=client, **options)
+    assert model_files(objects(s3, f"{bucket}/out")) == model_files(files)
+
+
+def test_batch_on_a_cluster_from_the_command_line(client, source, out):
+    other = save(layered(seed=1), source.with_name("other.onnx"))
+    result = processes.run(
+        "batch", ".", out, "--cluster", client.scheduler.address, cwd=source.parent
+    )
+    assert result.returncode == 0, result.stderr
+    for path in (source, other):
+        reference.assert_converted(path, out / path.name)
+
+
+async def test_killed_worker_costs_only_its_shard(client, source, out, tmp_path):
+    log, ours = tmp_path / "log", os.getpid()
+
+    def deadly(chunk):
+        if chunk.start == 0 and chunk.tensor.name[0] == "w":
+            assert os.getpid() != ours
+            with log.open("a") as file:
+                file.write(chunk.tensor.name)
+            if chunk.tensor.name == "w3" and log.read_text().count("w3") == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    writer = Writer(out, cluster=Cluster(client))
+    await Pipeline(Loader(source), Map(deadly, identity=1), Clip(), Split("300kB"), writer).run()
+    reference.assert_converted(source, out / "model.onnx")
+    assert log.read_text().count("w3") == 2
+    assert sorted(log.read_text()[1::2]) == list("0123345")
+    assert not (out / ".model.partial").exists()
+
+
+def test_killed_client_costs_only_unfinished_shards(client, source, out):
+    dies = (
+        "import os, sys; from convert_large import convert_sync;"
+        "stop = lambda event: type(event).__name__ == 'Advanced' and os._exit(9);"
+        "_, source, out, address = sys.argv;"
+        "convert_sync(source, out, cluster=address, max_shard_size='300kB', listeners=[stop])"
+    )
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", dies, source, out, client.scheduler.address]
+        ).returncode
+        == 9
+    )
+    report = convert_sync(source, out, cluster=client, max_shard_size="300kB")
+    assert report.effort.bytes_resumed >= 250_000
+    reference.assert_converted(source, report.model)
+
+
+async def test_task_that_runs_twice_does_no_harm_and_carries_no_weights(client, source, out):
+    sizes = []
+
+    class Twice:
+        def submit(self, function, task, *arguments, key, **options):
+            sizes.append(len(task))
+            client.submit(function, task, *arguments, key=f"{key}-again").result()
+            return client.submit(function, task, *arguments, key=key, **options)
+
+    reference.assert_converted(
+        source, (await convert(source, out, cluster=Twice(), **SHARDS)).model
+    )
+    assert len(sizes) == 3
+    assert max(sizes) < 10_000
