@@ -28,7 +28,7 @@ async def apply(stage: Stage, batch: Batch, threads: Threads) -> list[Chunk]:
     """Run a stage's chunk half on a batch, and return the chunks that it saw."""
     if stage.phase is Phase.SOURCE:
         _fill(batch)
-    wanted = [c for c in batch.chunks if any(by is stage for by, _ in c.tensor.seen_by)]
+    wanted = [c for c in batch.chunks if c.tensor.is_seen_by(stage)]
     for chunk in wanted:
         if _is_replaced_by(stage, chunk.tensor):
             computed = [child for child in chunk.tensor.children if child.is_computed]

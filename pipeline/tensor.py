@@ -112,6 +112,9 @@ class Tensor:
             return min(-(-position // self.part.group) * self.part.per_group, self.size)
         return position
 
+    def is_seen_by(self, stage: Stage) -> bool:
+        return any(by is stage for by, _ in self.seen_by)
+
     def lineage(self) -> Iterator[Tensor]:
         """Yield this tensor and its ancestors, back to the source's."""
         tensor: Tensor | None = self

@@ -2,7 +2,7 @@
 """Time convert-large beside its peers: `benchmark.py SCRATCH_FOLDER [SCENARIO...]` (Linux).
 
 Every contestant is a whole process, timed until its output is synced. They take turns, and the
-table shows medians. The scratch folder needs 13 GB, and is emptied afterwards.
+table shows medians. The scratch folder needs 20 GB, and is emptied afterwards.
 """
 
 import argparse
@@ -38,6 +38,10 @@ def inspect(html=False):
     return lambda model, out: [COMMAND, "inspect", model, *["--html", out / "page.html"] * html]
 
 
+def batch(model, out):
+    return [COMMAND, "batch", model.parent, out]
+
+
 def cp(model, out):
     return ["cp", "-r", "--reflink=never", model.parent, out]
 
@@ -52,6 +56,8 @@ PIPELINE = python(
 MODELS = {
     "4gb": ["--size", "1b", "--layers", "8"],
     "inline": ["--size", "tiny", "--layers", "400", "--layout", "inline"],
+    "files": ["--size", "1b", "--layers", "8", "--layout", "per-tensor"],
+    "200 models": ["--size", "tiny", "--layers", "1", "--layout", "inline"],
     "100mb": ["--size", "tiny", "--layers", "34", "--layout", "inline"],
 }
 
@@ -82,6 +88,10 @@ SCENARIOS = {
         "100mb", {OURS: ours("--dtype", "fp16"), "onnxruntime": peer("ort_float16")}
     ),
     "int4": Scenario("4gb", {OURS: ours("--dtype", "int4"), "onnxruntime": peer("ort_int4")}),
+    "files": Scenario("files", {OURS: ours(), **FAST_PEERS}),
+    "batch": Scenario("200 models", {OURS: batch, "load + save": peer("load_save_each")}),
+    "from-fp16": Scenario("fp16", {OURS: ours("--dtype", "bf16"), "onnx-ir": peer("onnx_ir_bf16")}),
+    "from-bf16": Scenario("bf16", {OURS: ours("--dtype", "fp16"), "onnx-ir": peer("onnx_ir_cast")}),
     "reading": Scenario(
         "4gb", {OURS: ours(), "inspect": inspect(), "inspect --html": inspect(html=True)}
     ),
@@ -115,11 +125,22 @@ def measure(command, out):
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def run(name, scenario, scratch, rounds):
-    folder, out = scratch / scenario.model, scratch / "out"
-    if not folder.exists():
-        make = [sys.executable, SCRIPTS / "make_llama.py", folder, *MODELS[scenario.model]]
-        subprocess.run(make, check=True)
+def make(model, scratch):
+    if (folder := scratch / model).exists():
+        return folder
+    if model in ("fp16", "bf16"):
+        convert = ours("--dtype", model, "--quiet")(make("4gb", scratch) / "model.onnx", folder)
+        subprocess.run(convert, check=True)
+    else:
+        subprocess.run(
+            [sys.executable, SCRIPTS / "make_llama.py", folder, *MODELS[model]], check=True
+        )
+    for index in range(199 if model == "200 models" else 0):
+        shutil.copyfile(folder / "model.onnx", folder / f"copy{index}.onnx")
+    return folder
+
+
+def run(name, scenario, folder, out, rounds):
     results = {contestant: [] for contestant in scenario.contestants}
     for _ in range(rounds):
         for contestant, command in scenario.contestants.items():
@@ -145,17 +166,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path, help="a folder on the disk to measure")
     parser.add_argument("scenarios", nargs="*", help=f"by default all: {', '.join(SCENARIOS)}")
+    parser.add_argument("--model", type=Path, action="append", default=[], help="your own folder")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if unknown := set(args.scenarios) - set(SCENARIOS):
         parser.error(f"no such scenario: {', '.join(unknown)}")
-    if shutil.disk_usage(args.scratch).free < 13e9:
-        parser.error(f"{args.scratch} has less than 13 GB free")
+    if shutil.disk_usage(args.scratch).free < 20e9:
+        parser.error(f"{args.scratch} has less than 20 GB free")
     # pip compiles what it installs; an editable install may not have been.
     subprocess.run([sys.executable, "-m", "compileall", "-q", *PACKAGE], check=True)
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-        for name in args.scenarios or SCENARIOS:
-            run(name, SCENARIOS[name], Path(scratch), args.rounds)
+        out = Path(scratch, "out")
+        for folder in args.model:
+            peers = {"onnx-ir": peer("onnx_ir"), "load + save": peer("load_save")}
+            run(folder.name, Scenario("", {OURS: ours(), **peers}), folder, out, args.rounds)
+            peers = {"onnx-ir": peer("onnx_ir_cast"), "onnxruntime": peer("ort_float16")}
+            half = Scenario("", {OURS: ours("--dtype", "fp16"), **peers})
+            run(f"{folder.name} to fp16", half, folder, out, args.rounds)
+        for name in args.scenarios or ([] if args.model else SCENARIOS):
+            run(name, SCENARIOS[name], make(SCENARIOS[name].model, Path(scratch)), out, args.rounds)
 
 
 if __name__ == "__main__":

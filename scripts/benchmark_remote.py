@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time URLs and clusters on loopback: `benchmark_remote.py SCRATCH_FOLDER`. Needs 5 GB.
+"""Time URLs and clusters on loopback: `benchmark_remote.py SCRATCH_FOLDER`. Needs 9 GB.
 
 The servers share the machine's cores with the conversion, so these figures are ratios, not rates.
 """
@@ -51,9 +51,11 @@ def table(title, methods, reset):
         )
 
 
-def make(folder, layers):
+def make(folder, size, layers):
     script = Path(__file__).with_name("make_llama.py")
-    subprocess.run([sys.executable, script, folder, "--layers", str(layers)], check=True)
+    subprocess.run(
+        [sys.executable, script, folder, "--size", size, "--layers", str(layers)], check=True
+    )
     return folder
 
 
@@ -63,7 +65,7 @@ def s3_to_s3(scratch, out):
         s3 = fsspec.filesystem("s3", use_listings_cache=False)
         s3.mkdir("bench")
         # moto rereads all of an object for each range, so the source is in files of 8 MiB.
-        source = make(scratch / "small", 140) / "model.onnx"
+        source = make(scratch / "small", "tiny", 140) / "model.onnx"
         convert_sync(source, scratch / "parts", max_shard_size="8MiB", clip=False)
         s3.put(f"{scratch}/parts/", "bench/in", recursive=True)
         urls = "s3://bench/in/model.onnx", "s3://bench/out"
@@ -91,11 +93,11 @@ def latency(folder, out):
             )
 
         methods = {"no delay": lambda: run(0), "50 ms a request": lambda: run(0.05)}
-        table("HTTP to disk, 2 GB", methods, lambda: shutil.rmtree(out))
+        table("HTTP to disk, 4 GB", methods, lambda: shutil.rmtree(out))
 
 
 def workers(folder, out):
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=1, **options) as one,
         LocalCluster(n_workers=2, **options) as two,
@@ -104,11 +106,11 @@ def workers(folder, out):
     ):
 
         def run(client):
-            settings = {"dtype": "int4", "max_shard_size": "40MB", "workers": 1}
+            settings = {"dtype": "int4", "max_shard_size": "150MB", "workers": 1}
             convert_sync(folder / "model.onnx", out, cluster=client, **settings)
 
         methods = {"one worker": lambda: run(first), "two workers": lambda: run(second)}
-        table("int4 on a cluster, 2 GB", methods, lambda: shutil.rmtree(out))
+        table("int4 on a cluster, 4 GB", methods, lambda: shutil.rmtree(out))
 
 
 def main():
@@ -116,7 +118,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as name:
         scratch = Path(name)
         s3_to_s3(scratch, scratch / "out")
-        large = make(scratch / "large", 700)
+        large = make(scratch / "large", "1b", 8)
         latency(large, scratch / "out")
         workers(large, scratch / "out")
 

@@ -64,7 +64,7 @@ def save_lazily(source, out, convert, dtype=None):
         return ir.LazyTensor(compute, dtype or tensor.dtype, tensor.shape, name=tensor.name)
 
     for value in model.graph.initializers.values():
-        if value.const_value.dtype == ir.DataType.FLOAT:
+        if value.const_value.dtype.is_floating_point():
             value.const_value = lazy(value.const_value)
             value.dtype = value.const_value.dtype
     ir.save(model, out / "model.onnx", external_data="model_0.onnx.data", max_workers=4)
@@ -83,12 +83,26 @@ def load_save(source, out):
     onnx.save(model, out / "model.onnx", save_as_external_data=True, location="model_0.onnx.data")
 
 
+def load_save_each(source, out):
+    """`load_save` for every model in the source's folder, in one process."""
+    for path in Path(source).parent.glob("*.onnx"):
+        (out / path.stem).mkdir()
+        load_save(path, out / path.stem)
+
+
 def onnx_ir_cast(source, out):
     """onnx-ir's lazy tensors, cast to FP16. Only the weights: the graph is left invalid."""
     import onnx_ir as ir
 
     warnings.simplefilter("ignore")  # Its outliers overflow.
     save_lazily(source, out, lambda values: values.astype("float16"), ir.DataType.FLOAT16)
+
+
+def onnx_ir_bf16(source, out):
+    import onnx_ir as ir
+
+    bf16 = ir.DataType.BFLOAT16
+    save_lazily(source, out, lambda values: values.astype(bf16.numpy()), bf16)
 
 
 def save_converted(convert, source, out, **options):

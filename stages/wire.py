@@ -6,11 +6,12 @@ parsing, and the Writer leaves gaps for them after serialising. Both walk the wi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sized
 from functools import cache
 from typing import Any, BinaryIO, Generic, TypeVar
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from convert_large.pipeline.dtypes import DATA_FIELDS
 
@@ -36,6 +37,10 @@ class WireError(Exception):
     """The bytes are no protobuf message."""
 
 
+class TooManyPartsError(Exception):
+    """Parsing the graph would take memory out of all proportion."""
+
+
 class TruncatedError(WireError):
     """The bytes end inside a field."""
 
@@ -57,22 +62,30 @@ def encode(field: int, wire_type: int, data: int | bytes) -> bytes:
 
 
 def swap_payloads(
-    file: BinaryIO, size: int, swap: Callable[[str, range], Payload | None]
+    file: BinaryIO,
+    size: int,
+    swap: Callable[[str, range], Payload | None],
+    max_parts: float = math.inf,
 ) -> list[range | bytes | Payload]:
     """Return a model as ranges of `file`, new bytes, and what `swap` made of each payload.
 
     `swap` gets a field's name and its range, and returns the tensor's new `raw_data` or None.
     """
     whole = range(size)
-    return _Swapper(file, size, swap).message(ModelProto.DESCRIPTOR, whole, 0) or [whole]
+    return _Swapper(file, size, swap, max_parts).message(ModelProto.DESCRIPTOR, whole, 0) or [whole]
 
 
 class _Swapper(Generic[Payload]):
     def __init__(
-        self, file: BinaryIO, size: int, swap: Callable[[str, range], Payload | None]
+        self,
+        file: BinaryIO,
+        size: int,
+        swap: Callable[[str, range], Payload | None],
+        max_parts: float,
     ) -> None:
         self._file, self._size, self._swap = file, size, swap
         self._window, self._base = b"", 0
+        self._parts_left = max_parts
 
     def message(self, kind: Descriptor, span: range, depth: int) -> list[range | bytes | Payload]:
         """Return the message's new pieces, or none if it stays as it is."""
@@ -91,8 +104,11 @@ class _Swapper(Generic[Payload]):
     def _parts(
         self, kind: Descriptor, span: range, depth: int
     ) -> Iterator[tuple[int, int, int, list[range | bytes | Payload]]]:
-        nested = nested_fields(kind)
+        nested, repeated = nested_fields(kind), _message_lists(kind)
         for field, wire_type, start, payload, stop in self._fields(span):
+            self._parts_left -= field in repeated
+            if self._parts_left < 0:
+                raise TooManyPartsError
             if stop - payload > SMALL and wire_type == _LENGTH and field in nested:
                 content = self.message(nested[field], range(payload, stop), depth + 1)
                 if content:
@@ -164,6 +180,13 @@ def nested_fields(kind: Descriptor) -> dict[int, Descriptor]:
         for field in kind.fields
         if field.message_type and field.message_type.name in _HOLD_TENSORS
     }
+
+
+@cache
+def _message_lists(kind: Descriptor) -> frozenset[int]:
+    if kind.name == "NodeProto":
+        return frozenset([NodeProto.ATTRIBUTE_FIELD_NUMBER])
+    return frozenset(field.number for field in kind.fields if field.message_type)
 
 
 def _varint(value: int) -> bytes:

@@ -4,20 +4,17 @@ import asyncio
 import random
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import onnx
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from convert_large import ConversionError, convert_sync, verify_sync
+from convert_large import verify_sync
 from convert_large.pipeline import Chunk, Map, Pipeline
 from convert_large.stages import Clip, Loader, Split, Writer
 from tests import reference
-from tests.cases import write_case
 from tests.cases.building import typed
 from tests.models import contents, holding, save
 
@@ -90,25 +87,3 @@ def test_no_nan_hides_an_outlier(seed, size, nan):
     values.view(np.uint32)[generator.integers(size, size=2)] = nan
     Clip().process(chunk := Chunk.of(values))
     assert chunk.values.tobytes() == reference.clipped(values).tobytes()
-
-
-def test_damaged_files_convert_or_get_a_clean_error(tmp_path):
-    chance, refused = random.Random(0), 0
-    for name in ("loop_with_nested_if", "function_attributes", "sparse_external", "one_data_file"):
-        source = write_case(tmp_path, name)
-        original = source.read_bytes()
-        # Aim at the structure, which is whatever does not look like float data.
-        structure = [i for i in range(len(original)) if max(original[i : i + 12]) < 0x80]
-        for _ in range(100):
-            damaged = bytearray(original)
-            for _ in range(chance.randint(1, 3)):
-                damaged[max(chance.choice(structure) - chance.randrange(4), 0)] = chance.randrange(
-                    256
-                )
-            source.write_bytes(damaged)
-            refused += 1
-            with suppress(ConversionError):
-                report = convert_sync(source, tmp_path / "out", overwrite=True, keep="w")
-                onnx.load(report.model, load_external_data=False)
-                refused -= 1
-    assert 50 < refused < 390

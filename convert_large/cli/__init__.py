@@ -21,6 +21,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     gc.freeze()
+    gc.set_threshold(100_000)  # Planning a large graph makes millions of objects that all live on.
     gc.enable()
     code = run(arguments)
     gc.freeze()

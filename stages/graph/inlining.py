@@ -22,8 +22,9 @@ def inlined(model: ModelProto, keep: Container[str] = ()) -> ModelProto:
     while outermost := _prepare(Walk(model), keep, tried):
         try:
             model = inliner.inline_selected_functions(model, sorted(outermost))
-        except (RuntimeError, ValueError) as error:
-            raise ModelError(f"the model's functions cannot be inlined: {error}") from None
+        except (RuntimeError, TypeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ModelError(f"the model's functions cannot be inlined: {cause}") from None
         tried |= outermost
     return model
 

@@ -80,7 +80,7 @@ def signature_of(node: Node, opsets: Mapping[str, int]) -> Signature | None:
 
 @cache
 def signature(domain: str, op: str, opset: int) -> Signature | None:
-    if isinstance(op, str) and 0 < opset < 2**31 and defs.has(op, opset, domain):
+    if 0 < opset < 2**31 and defs.has(op, opset, domain):
         schema = defs.get_schema(op, opset, domain)
         slots = [*schema.inputs, *schema.outputs]
         allowed = {slot.type_str: frozenset(slot.types) for slot in slots}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 
 from onnx import (
     AttributeProto,
@@ -20,6 +21,7 @@ from onnx import (
     shape_inference,
 )
 
+from convert_large.pipeline import ModelError
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Scope, Value, Walk
 from convert_large.stages.graph.order import in_order
@@ -37,6 +39,7 @@ class TypedGraph:
 
     def __init__(self, model: ModelProto) -> None:
         self.model, self.walk, self.opsets = model, Walk(model), opsets_of(model)
+        _check_text(self.walk, self.opsets)
         self.main = self.walk.scopes[0]
         self.order: dict[Scope, list[Node]] = {}
         """Each graph's nodes, sorted. A graph comes before its subgraphs."""
@@ -135,6 +138,17 @@ class TypedGraph:
                 results = dict.fromkeys(node.outputs, to_proto(to))
             self._inferred[key] = [from_proto(results.get(n, TypeProto())) for n in node.outputs]
         return self._inferred[key]
+
+
+def _check_text(walk: Walk, domains: Iterable[str]) -> None:
+    """protobuf reads a name that is not UTF-8 as bytes, and cannot write it into a new node."""
+    names = chain(
+        domains,
+        (name for scope in walk.scopes for name in chain(scope.definitions, scope.outputs)),
+        (name for scope in walk.scopes for node in scope.nodes for name in (node.op, *node.inputs)),
+    )
+    if bad := next((name for name in names if not isinstance(name, str)), None):
+        raise ModelError(f"the name {bad!r} is not UTF-8, so the graph cannot be rewritten.")
 
 
 def from_proto(proto: TypeProto) -> Type | None:

@@ -5,7 +5,7 @@ import re
 from convert_large.pipeline import ModelError
 from convert_large.stages.loader.origins import SourceFile
 
-_HEAD = 64
+HEAD_SIZE = 64
 _LFS_POINTER = b"version https://git-lfs"
 _EXPORT = "Export it to ONNX first."
 _SIGNATURES = {
@@ -20,17 +20,22 @@ _SIGNATURES = {
 }
 
 
-def refuse_impostor(file: SourceFile) -> None:
-    if not file.stamp.size:
-        raise ModelError(f"{file.path} is empty. The copy or download probably failed.")
-    refuse_lfs_pointer(file)
-    head = file.read(0, min(file.stamp.size, _HEAD))
+def refuse_impostor(path: object, head: bytes) -> None:
+    """`head` is the first `HEAD_SIZE` bytes of a model's file."""
+    if not head:
+        raise ModelError(f"{path} is empty. The copy or download probably failed.")
+    _refuse_pointer(path, head)
     for signature, description in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
-            raise ModelError(f"{file.path} is not an ONNX model: it is {description}")
+            raise ModelError(f"{path} is not an ONNX model: it is {description}")
 
 
 def refuse_lfs_pointer(file: SourceFile) -> None:
     # The specification keeps pointers under 1024 bytes.
-    if 100 < file.stamp.size < 1024 and file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
-        raise ModelError(f"{file.path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    if 100 < file.stamp.size < 1024:
+        _refuse_pointer(file.path, file.read(0, HEAD_SIZE))
+
+
+def _refuse_pointer(path: object, head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise ModelError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")

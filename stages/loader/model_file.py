@@ -7,13 +7,16 @@ from onnx import ModelProto, TensorProto
 
 from convert_large.pipeline import ModelError, Tensor, dtypes
 from convert_large.pipeline.plan import wrong_size
-from convert_large.pipeline.sizes import format_size
+from convert_large.pipeline.sizes import GIB, format_size
 from convert_large.stages import wire
-from convert_large.stages.loader.impostors import refuse_impostor
+from convert_large.stages.loader.impostors import HEAD_SIZE, refuse_impostor
 from convert_large.stages.loader.origins import Extent, SourceFile
 from convert_large.stages.loader.varints import Varints
 from convert_large.stages.markers import Markers
 from convert_large.stages.storage import Location, is_folder
+
+_MAX_GRAPH = GIB
+_MAX_PARTS = 3_000_000  # A 405B model has some tens of thousands.
 
 
 class ModelFile:
@@ -24,7 +27,6 @@ class ModelFile:
             )
         self.file = SourceFile(path)
         self._payloads = Markers[tuple[str, range]]()
-        refuse_impostor(self.file)
         size = self.file.stamp.size
         try:
             self.model = ModelProto.FromString(self._without_weights())
@@ -33,19 +35,27 @@ class ModelFile:
                 f"{path} is truncated, or is not an ONNX model: it has {size:,} bytes, but "
                 f"{error}. The copy or download is probably incomplete."
             ) from None
+        except wire.TooManyPartsError:
+            raise ModelError(
+                f"{path} has more than {_MAX_PARTS:,} nodes, tensors and value descriptions."
+            ) from None
         except (wire.WireError, DecodeError) as error:
             raise ModelError(f"{path} is damaged, or is not an ONNX model: {error}.") from None
 
     def _without_weights(self) -> bytes:
         path = self.file.path
         with self.file.open() as opened, opened.as_file() as file:
+            refuse_impostor(path, file.read(HEAD_SIZE))
             pieces = wire.swap_payloads(
-                file, self.file.stamp.size, lambda field, span: self._payloads.add((field, span))
+                file,
+                self.file.stamp.size,
+                lambda field, span: self._payloads.add((field, span)),
+                _MAX_PARTS,
             )
-            if (size := sum(map(len, pieces))) > wire.MAX_MESSAGE:
+            if (size := sum(map(len, pieces))) > _MAX_GRAPH:
                 raise ModelError(
                     f"{path} has a graph of {format_size(size)} besides its weights, "
-                    "but protobuf reads at most 2 GiB."
+                    "but the limit is 1 GiB."
                 )
             graph = bytearray()
             for piece in pieces:

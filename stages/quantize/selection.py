@@ -36,7 +36,7 @@ def find_sites(flow: Flow) -> Iterator[Site]:
         slot = {"MatMul": 1, "Gemm": 1, "Gather": 0}.get(step.op)
         operand = next((operand for operand in step.inputs if operand.slot == slot), None)
         found = _matrix_behind(flow, operand.value) if operand and not step.frozen else None
-        if not operand or not found:
+        if not operand or not found or not step.outputs:
             continue
         weight, transposed = found
         if step.op != "Gather":

@@ -82,7 +82,8 @@ def _runs(
             yield start, parts
             start, parts = offset, []
         size = round_up(chunk.nbytes, PAGE) if padded else chunk.nbytes
-        chunk.memory[chunk.nbytes : size] = 0
+        if size > chunk.nbytes:
+            chunk.memory[chunk.nbytes : size] = 0
         parts.append(chunk.memory.data[:size])
         end = offset + size
     yield start, parts
