@@ -22,7 +22,7 @@ def clipped(values):
         return values
     if values.max() <= LIMIT and values.min() >= -LIMIT:
         return values
-    result = np.clip(values, -LIMIT, LIMIT)
+    result = np.asarray(np.clip(values, -LIMIT, LIMIT))
     np.copyto(result, values, where=np.isinf(values))
     return result
 

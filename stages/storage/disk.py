@@ -12,7 +12,13 @@ from pathlib import Path
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB, PAGE, round_up
-from convert_large.stages.storage.page_cache import MAX_VECTORS, UNSUPPORTED, release, set_direct
+from convert_large.stages.storage.page_cache import (
+    MAX_VECTORS,
+    UNSUPPORTED,
+    is_in_memory,
+    release,
+    set_direct,
+)
 
 if sys.platform == "darwin":
     import fcntl
@@ -74,7 +80,9 @@ class OutputFile:
     def _open(self, *, reserve: bool = True) -> int:
         if self._fd is None:
             self._fd = os.open(self.path, _FLAGS, 0o666)
-            self._direct = self._direct and reserve and set_direct(self._fd, True)
+            # In memory there is no cache to bypass, and reserving means zeroing it all first.
+            wanted = self._direct and reserve and not is_in_memory(self._fd)
+            self._direct = wanted and set_direct(self._fd, True)
             if self._direct:
                 _reserve(self._fd, round_up(self.size, PAGE))
         return self._fd

@@ -7,6 +7,7 @@ import ctypes
 import errno
 import os
 import sys
+from contextlib import suppress
 from mmap import PAGESIZE
 
 if sys.platform == "linux":
@@ -30,6 +31,14 @@ def set_direct(fd: int, on: bool) -> bool:
             raise
         return False
     return on
+
+
+def is_in_memory(fd: int) -> bool:
+    """Say whether a file is on a memory file system, the only kind that knows seals."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return fcntl.fcntl(fd, fcntl.F_GET_SEALS) >= 0
+    return False
 
 
 def holds(fd: int, offset: int, length: int) -> bool | None:
