@@ -71,7 +71,15 @@ class Scenario:
 
 FAST_PEERS = {"cp": cp, "onnx-ir": peer("onnx_ir")}
 SCENARIOS = {
-    "main": Scenario("4gb", {OURS: ours(), **FAST_PEERS, "load all": peer("load_all")}),
+    "main": Scenario(
+        "4gb",
+        {
+            OURS: ours(),
+            "bare direct copy": peer("direct_copy"),
+            **FAST_PEERS,
+            "load all": peer("load_all"),
+        },
+    ),
     "interfaces": Scenario("4gb", {OURS: ours(), "convert()": API, "Pipeline": PIPELINE}),
     "warm": Scenario("4gb", {OURS: ours(), **FAST_PEERS}, cold=False),
     "buffered": Scenario("4gb", {OURS: ours("--no-direct-io"), **FAST_PEERS}),

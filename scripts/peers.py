@@ -27,6 +27,27 @@ def clipped(values):
     return result
 
 
+def direct_copy(source, out):
+    """The disk's own limit: eight threads copy with direct I/O, and never look at the bytes."""
+    import mmap
+    from concurrent.futures import ThreadPoolExecutor
+
+    step, data = 2**22, Path(f"{source}.data")
+    reader = os.open(data, os.O_RDONLY | os.O_DIRECT)
+    writer = os.open(out / data.name, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    os.posix_fallocate(writer, 0, data.stat().st_size)
+    offsets = iter(range(0, data.stat().st_size, step))
+
+    def copy(_):
+        buffer = mmap.mmap(-1, step, flags=mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        for offset in offsets:
+            os.pwritev(writer, [memoryview(buffer)[: os.preadv(reader, [buffer], offset)]], offset)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(copy, range(8)))
+
+
 def load_all(source, out):
     """The method of QEfficient's pull request 546: load everything, use a thread pool, save."""
     from concurrent.futures import ThreadPoolExecutor

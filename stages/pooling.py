@@ -18,7 +18,7 @@ from convert_large.pipeline.dtypes import Array
 from convert_large.stages.narrowing import widened
 
 _BAND = 2**21  # Values per task: enough that threads rarely meet at the interpreter's lock.
-_NARROW = 12  # Below this width, numpy is quicker across windows than within them.
+_NARROW, _LONG = 12, 100
 
 
 @dataclass(frozen=True)
@@ -94,21 +94,13 @@ class Pooling:
         length, fold = block.shape[axis], self._kind.fold
         if window == 1 or length == 1:
             return block
-        if axis and window >= _NARROW:
-            return fold.reduceat(block, np.arange(-(offset % window), length, window).clip(0), 1)
         head = min(-offset % window, length)
         tail = head + (length - head) // window * window
         lines = block.swapaxes(0, axis)
         parts = [fold.reduce(lines[:head], keepdims=True)] if head else []
         if tail > head:
             windows = lines[head:tail].reshape(-1, window, lines.shape[1])
-            if axis or window == 2:
-                folded = fold(windows[:, 0], windows[:, 1])
-                for index in range(2, window):
-                    fold(folded, windows[:, index], out=folded)
-            else:
-                folded = fold.reduce(windows, axis=1)
-            parts.append(folded)
+            parts.append(_fold_windows(fold, windows, is_contiguous=bool(axis)))
         if tail < length:
             parts.append(fold.reduce(lines[tail:], keepdims=True))
         joined: Array = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -143,6 +135,20 @@ def pool(
         with ThreadPoolExecutor(workers or os.cpu_count()) as threads:
             list(threads.map(work, corners))
     return result.reshape(pooling.shape)
+
+
+def _fold_windows(fold: np.ufunc, windows: Array, *, is_contiguous: bool) -> Array:
+    """Fold axis 1. numpy pays for each run that it reduces, so short runs go across the windows."""
+    while windows.shape[1] == 2 or (is_contiguous and windows.shape[1] in range(4, _LONG, 2)):
+        windows = fold(windows[:, 0::2], windows[:, 1::2])
+    folded: Array = windows[:, 0]
+    if not is_contiguous or windows.shape[1] >= _NARROW:
+        folded = fold.reduce(windows, axis=1) if windows.shape[1] > 1 else folded
+    elif windows.shape[1] > 1:
+        folded = fold(folded, windows[:, 1])
+        for index in range(2, windows.shape[1]):
+            fold(folded, windows[:, index], out=folded)
+    return folded
 
 
 def _rectangles(values: Array, start: int, columns: int) -> Iterator[tuple[int, int, Array]]:

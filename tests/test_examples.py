@@ -4,6 +4,7 @@ import ast
 import inspect
 import json
 import re
+import shlex
 import subprocess
 import sys
 from dataclasses import fields
@@ -14,12 +15,14 @@ import onnx
 import pytest
 
 from convert_large import Options, verify
+from convert_large.cli import arguments, commands
 from tests import reference
 from tests.models import arrays_of, layered, save
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
+SHELL_BLOCK = re.compile(r"```sh\n(.*?)```", re.DOTALL)
 
 
 def script(name, *arguments, **options):
@@ -68,6 +71,35 @@ async def test_python_in_the_docs_runs(page, tmp_path, monkeypatch):
         (model,) = (result := await verify(manifest)).models
         assert result.ok
         onnx.checker.check_model(model, full_check=True)
+
+
+def test_local_commands_in_the_docs_run(tmp_path, monkeypatch):
+    """The lines of a block are alternatives, so they may overwrite each other's output."""
+    for index, block in enumerate(
+        b for p in PAGES for b in SHELL_BLOCK.findall(p.read_text("utf-8"))
+    ):
+        (folder := tmp_path / str(index)).mkdir()
+        monkeypatch.chdir(folder)
+        for name in (
+            "llama",
+            "llama70b",
+            "upscaler",
+            "a/model",
+            "b/model",
+            "export/m",
+            "whisper/m",
+        ):
+            save(layered(layers=2, width=64), folder / f"{name}.onnx")
+        Path("models.txt").write_text("llama.onnx")
+        np.savez("x.npz", x=np.random.default_rng(0).standard_normal((4, 64), np.float32) / 1e5)
+        for line in block.splitlines():
+            program, *words = shlex.split(line, comments=True)
+            if program == "convert-large" and "://" not in line:
+                parsed = arguments.parse(words)
+                parsed.options |= (
+                    {"overwrite": True} if parsed.command in ("convert", "batch") else {}
+                )
+                assert commands.run(parsed) == 0, line
 
 
 def test_every_option_is_documented_and_every_link_leads_somewhere():

@@ -143,13 +143,10 @@ class Policy:
 
     def _fixed_variables(self, step: Step) -> set[str]:
         assert step.signature
-        exact = operators.EXACT_INPUTS.get(step.op, ())
+        exact, allowed = operators.EXACT_INPUTS.get(step.op, ()), step.signature.allowed
+        slots = {operand.slot: step.signature.input(operand.slot) for operand in step.inputs}
         return {
-            variable
-            for operand in step.inputs
-            if len(step.signature.allowed.get(variable := step.signature.input(operand.slot), ()))
-            < 2
-            or operand.slot in exact
+            name for slot, name in slots.items() if slot in exact or len(allowed.get(name, ())) < 2
         }
 
     def _results(self, step: Step) -> Iterator[tuple[str, Value]]:

@@ -50,7 +50,7 @@ class Loader(Source):
             raise SettingsError("base_dir is for a ModelProto; a file's data lies beside it.")
         self._files: list[SourceFile] = []
         if isinstance(self._source, Url):
-            self.concurrency = 8  # Hides the wait for each reply.
+            self.concurrency = 11  # Hides the wait for each reply.
 
     def plan(self, plan: Plan) -> None:
         source: ModelFile | MemoryModel

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations_with_replacement, product
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -20,6 +21,7 @@ from convert_large.stages.quantize.scheme import Scheme
 _SLAB, _TILE = 768_000, 256_000
 # With 15 steps, finer steps are worth more than the few extreme values that they cut off.
 _SHRINK = {4: 0.97, 8: 1.0}
+_per_thread = threading.local()
 
 
 class NotFiniteError(Exception):
@@ -60,7 +62,7 @@ def quantize(rows: Array, scheme: Scheme) -> Quantized:
     for slab in _cut(values.shape, _SLAB):
         x = values[slab]
         if x.dtype != np.float32 or not x.flags.c_contiguous:
-            x = np.empty(x.shape, np.float32)
+            x = _scratch("slab", x.shape)
             for tile in _cut(x.shape, _TILE):
                 x[tile] = widened(values[slab][tile].mT).mT if axis else widened(values[slab][tile])
         scales[slab], zeros[slab] = _fit(x, codes[slab], scheme, result)
@@ -73,6 +75,15 @@ def _cut(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
     bands = size // (shape[1] * width)
     for band, left in product(range(0, shape[0], bands), range(0, shape[2], width)):
         yield np.s_[band : band + bands, :, left : left + width]
+
+
+def _scratch(name: str, shape: tuple[int, ...]) -> Array:
+    """Return this thread's array of that name. Under Dask's malloc settings, new ones are slow."""
+    size, arrays = math.prod(shape), vars(_per_thread)
+    if name not in arrays or arrays[name].size < size:
+        arrays[name] = np.empty(size, np.float32)
+    array: Array = arrays[name][:size].reshape(shape)
+    return array
 
 
 def _fit(x: Array, codes: Array, scheme: Scheme, result: Quantized) -> tuple[Array, Array]:
@@ -118,16 +129,16 @@ def _round(x: Array, codes: Array, scale: Array, zero: Array, top: int) -> Array
     They are in units of the scale, where no square can overflow.
     """
     inverse, lowest, highest = 1 / scale, -zero, top - zero
-    sums = np.empty((3, *scale.shape), np.float32)
+    sums = np.zeros((3, *scale.shape), np.float32)
     for tile in _cut(x.shape, _TILE):
-        errors = x[tile] * inverse[tile]
-        steps = np.rint(errors)
+        errors = np.multiply(x[tile], inverse[tile], out=_scratch("errors", x[tile].shape))
+        steps = np.rint(errors, out=_scratch("steps", errors.shape))
         np.maximum(np.minimum(steps, highest[tile], out=steps), lowest[tile], out=steps)
         errors -= steps
-        for total, pair in zip(
-            sums, combinations_with_replacement((errors, steps), 2), strict=True
-        ):
-            np.einsum("abc,abc->ac", *pair, out=total[tile][:, 0])
+        # With 255 steps the errors do not follow the values, and a refit would gain nothing.
+        pairs = {0: (errors, errors), 1: (errors, steps), 2: (steps, steps)}
+        for index in pairs if top < 255 else (0, 2):
+            np.einsum("abc,abc->ac", *pairs[index], out=sums[index][tile][:, 0])
         codes[tile] = np.add(steps, zero[tile], out=steps).astype(np.uint8)
     return sums
 

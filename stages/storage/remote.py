@@ -69,7 +69,7 @@ class Url:
         raise SettingsError(f"{problem}. URLs need convert-large's `remote` extra.")
 
     def __str__(self) -> str:
-        return _SECRETS.sub("", self.root) + str(self.path)
+        return _SECRETS.sub("", f"{self.root}{self.path}")
 
     def __truediv__(self, name: str | Path) -> Url:
         return replace(

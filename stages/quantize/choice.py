@@ -1,0 +1,89 @@
+"""Give each site its scheme, or a reason to stay as it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from convert_large.pipeline import Finding, Plan, dtypes
+from convert_large.pipeline.walk import Value
+from convert_large.stages.graph.flow import Flow
+from convert_large.stages.graph.signatures import BLOCKED_OPSET, MICROSOFT, signature
+from convert_large.stages.graph.types import TypedGraph
+from convert_large.stages.patterns import Keep
+from convert_large.stages.quantize.scheme import CODES, Scheme
+from convert_large.stages.quantize.selection import Site, find_sites
+from convert_large.stages.targets import Target
+
+BLOCK_SIZES = (16, 32, 64, 128, 256)  # What onnxruntime's kernels take.
+
+
+@dataclass(frozen=True)
+class Wishes:
+    bits: int
+    block: int
+    symmetric: bool
+    uniform_bits: bool
+    keep: Keep
+
+
+def choose(
+    plan: Plan, graph: TypedGraph, wishes: Wishes, target: Target | None
+) -> tuple[dict[Site, Scheme], list[Finding]]:
+    """Return each site's scheme, and a finding for each matrix that stays as it is."""
+
+    def stored(site: Site) -> Hashable:
+        """A tied table and head are stored once, so they must get one scheme."""
+        tensor = plan.tensor_at(graph.constants[site.weight])
+        return (tensor and tensor.root.origin) or site.weight
+
+    sites = list(find_sites(flow := Flow(graph)))
+    favoured = [] if wishes.uniform_bits else sites
+    wide = {stored(site) for site in favoured if site.sensitive}
+    # The 8-bit kernel rounds its input by the same blocks, and a head's input has outliers.
+    fine = {stored(site) for site in favoured if site.is_head and wishes.bits == 8}
+    schemes, trained = {}, graph.trained()
+    reasons: dict[Value, str] = {}
+    for site in sites:
+        place = graph.constants[site.weight]
+        source_type, (rows, columns) = place.describe()
+        bits = 8 if stored(site) in wide else wishes.bits
+        block = BLOCK_SIZES[0] if stored(site) in fine else wishes.block
+        standard = target is not None and not _has_fused_kernel(target, site)
+        scheme = Scheme(
+            rows, columns, site.axis, bits, block, wishes.symmetric, standard, site.data_type
+        )
+        if site.weight in trained:
+            reasons[site.weight] = "a training graph"
+        elif wishes.keep.holds(site.node, place):
+            reasons[site.weight] = "--keep"
+        elif place.formula:
+            reasons[site.weight] = place.formula
+        elif scheme.nbytes >= dtypes.byte_count(source_type, rows * columns):
+            reasons[site.weight] = "being too small to gain"
+        elif target and standard and not _can_dequantize(target, scheme):
+            reasons[site.weight] = f"the target {target.name}"
+        else:
+            schemes[site] = scheme
+    chosen = {site.node for site in sites}
+    for step in flow.steps:
+        for weight in step.weights if step.node not in chosen else ():
+            reasons.setdefault(weight, f"this use in {step.op}")
+    skipped = ((graph.constants[weight], reason) for weight, reason in reasons.items())
+    return schemes, [
+        Finding(place.name, "not quantized", math.prod(place.describe()[1]), 0.0, reason)
+        for place, reason in skipped
+    ]
+
+
+def _has_fused_kernel(target: Target, site: Site) -> bool:
+    op = "GatherBlockQuantized" if site.is_table else "MatMulNBits"
+    return target.has_kernel(MICROSOFT, op, site.data_type)
+
+
+def _can_dequantize(target: Target, scheme: Scheme) -> bool:
+    dequantize = signature("", "DequantizeLinear", BLOCKED_OPSET)
+    assert dequantize
+    codes = scheme.data_type(CODES)
+    return target.takes("constant", codes) and target.supports(dequantize, frozenset(["T1"]), codes)
