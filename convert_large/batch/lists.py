@@ -41,6 +41,13 @@ def _resolve(line: str, list_path: Path, number: int) -> Path | str:
     """People write paths from where they stand, or from where the list lies."""
     if is_url(line):
         return line
+    try:
+        os.fsencode(line)
+    except UnicodeEncodeError as error:
+        raise SettingsError(
+            f"{list_path}, line {number}: {line!r} cannot be a file name in this locale "
+            f"({error.encoding}). Use a UTF-8 locale."
+        ) from None
     here = Path(os.path.expanduser(line))
     beside = list_path.parent / here
     if not os.path.exists(beside):

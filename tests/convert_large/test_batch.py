@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -130,6 +133,20 @@ async def test_lists_as_people_save_them(text, tmp_path, out, monkeypatch):
     (tmp_path / "list.txt").write_bytes(text.encode())
     assert (await convert_batch([], out, from_file=tmp_path / "list.txt")).ok
     assert models_in(out) == ["a b.onnx", "é.onnx"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names are always Unicode")
+def test_a_listed_name_that_the_locale_cannot_spell_is_refused_with_the_cause(tmp_path, out):
+    (tmp_path / "list.txt").write_text("é.onnx", "utf-8")
+    result = subprocess.run(
+        [sys.executable, "-m", "convert_large", "batch", "--from-file", tmp_path / "list.txt", out],
+        env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+        capture_output=True,
+        check=False,
+    )
+    assert result.returncode == 2
+    assert b"line 1" in result.stderr
+    assert b"locale" in result.stderr
 
 
 async def test_doubtful_lists_are_refused_with_the_cause(tmp_path, out, monkeypatch):
