@@ -22,15 +22,14 @@ _CACHESTAT = 451  # The same on every architecture but Alpha and MIPS.
 
 def set_direct(fd: int, on: bool) -> bool:
     """Return whether the file now bypasses the page cache. Not every file system can."""
-    if sys.platform != "linux":
-        return False
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if on else 0)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
-        return False
-    return on
+    if sys.platform == "linux":
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if on else 0)
+            return on
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+    return False
 
 
 def is_in_memory(fd: int) -> bool:
@@ -43,12 +42,12 @@ def is_in_memory(fd: int) -> bool:
 
 def holds(fd: int, offset: int, length: int) -> bool | None:
     """Say whether most of a range is cached, or None if the kernel does not tell (before 6.5)."""
-    if sys.platform != "linux":
-        return None
-    span, counts = (ctypes.c_uint64 * 2)(offset, length), (ctypes.c_uint64 * 5)()
-    if _syscall(ctypes.c_long(_CACHESTAT), ctypes.c_long(fd), span, counts, ctypes.c_long(0)):
-        return None
-    return int(counts[0]) * PAGESIZE * 2 > length
+    if sys.platform == "linux":
+        span, counts = (ctypes.c_uint64 * 2)(offset, length), (ctypes.c_uint64 * 5)()
+        long = ctypes.c_long
+        if _syscall(long(_CACHESTAT), long(fd), span, counts, long(0)) == 0:
+            return int(counts[0]) * PAGESIZE * 2 > length
+    return None
 
 
 def release(fd: int, offset: int, length: int) -> None:
