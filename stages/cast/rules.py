@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from convert_large.pipeline.walk import Value
 from convert_large.stages.graph import operators
-from convert_large.stages.graph.flow import CARRY, Flow, Step
+from convert_large.stages.graph.flow import CARRY, Flow, Step, outputs_of
 from convert_large.stages.graph.signatures import FLOAT
 
 A_FEW = 8
@@ -63,7 +63,7 @@ class Rules:
                 else value not in flow.maker
             )
         ]
-        sources += [v for step in flow.steps if step.frozen or step.weights for v in step.outputs]
+        sources += outputs_of(step for step in flow.steps if step.frozen or step.weights)
         alive = flow.downstream(sources, lambda step: True)
         self.float32.update(step for step in flow.steps if step not in alive and not step.weights)
 
@@ -88,19 +88,14 @@ class Rules:
         flow, writers = self._flow, set()
         sums = [s for s in flow.steps if s.op in operators.SUMS and len(flow.variables(s)) > 1]
         # GELU's x + x³ looks like a skip connection.
-        cubes = _outputs(step for step in flow.steps if step.op == "Pow")
-        polynomials = set(flow.readers_of(_outputs(flow.downstream(cubes, flow.passes_on))))
+        cubes = outputs_of(step for step in flow.steps if step.op == "Pow")
+        polynomials = set(flow.readers_of(outputs_of(flow.downstream(cubes, flow.passes_on))))
         sums = [step for step in sums if step not in polynomials]
         normed = [s for s in sums if s in near_sensitive or s.op in operators.SENSITIVE]
         for steps, kinds in ((sums, operators.PRODUCTS), (normed, operators.CONVOLUTIONS)):
             terms = [operand.value for step in steps for operand in step.inputs]
-            between = flow.upstream(terms, flow.passes_on)
-            terms += [operand.value for step in between for operand in step.inputs]
-            writers |= {
-                maker
-                for term in terms
-                if (maker := flow.maker.get(term)) and maker.op in kinds and maker.weights
-            }
+            makers = flow.makers_beyond(terms, flow.passes_on)
+            writers |= {maker for maker in makers if maker.op in kinds and maker.weights}
         for step in flow.steps:  # A Gemm can add the stream itself.
             if (
                 step.op == "Gemm"
@@ -116,7 +111,7 @@ class Rules:
     def _squared_inputs(self) -> None:
         """A product with sums of squares, as from a power spectrum to mel bands, overflows."""
         flow = self._flow
-        squares = _outputs(
+        squares = outputs_of(
             step
             for step in flow.steps
             if step.op in ("Pow", "ReduceSumSquare") or self._is_square(step)
@@ -126,7 +121,7 @@ class Rules:
         summed = flow.downstream(
             squares, lambda s: s.op in ("Add", "ReduceSum") or s.op in operators.MOVES
         )
-        for step in flow.readers_of([*squares, *_outputs(summed)]):
+        for step in flow.readers_of([*squares, *outputs_of(summed)]):
             if step.heavy and step not in self.writers:
                 self.float32.add(step)
 
@@ -142,7 +137,7 @@ class Rules:
             for step in filter(is_float32, flow.steps)
             if any(types[operand.value] != FLOAT for operand in flow.variables(step))
         ]
-        self.float32.update(upcast, flow.downstream(_outputs(upcast), is_float32))
+        self.float32.update(upcast, flow.downstream(outputs_of(upcast), is_float32))
 
     def _before_first_weights(self, features: list[Value]) -> None:
         """Raw inputs may have any range until the model has normalised them."""
@@ -194,7 +189,7 @@ class Rules:
         flow = self._flow
         reached = flow.downstream(values, _is_light, _is_unbounded)
         self.float32 |= reached
-        wide = {*values, *_outputs(filter(_is_unbounded, reached))}
+        wide = {*values, *outputs_of(filter(_is_unbounded, reached))}
         # Fused attention adds its mask inside.
         self.float32.update(
             step
@@ -205,8 +200,8 @@ class Rules:
     def _quantized(self) -> None:
         """Runtimes fuse DequantizeLinear into its reader, unless a Cast comes between."""
         flow = self._flow
-        values = _outputs(step for step in flow.steps if step.op == "DequantizeLinear")
-        values += _outputs(flow.downstream(values, lambda step: step.op in operators.MOVES))
+        values = outputs_of(step for step in flow.steps if step.op == "DequantizeLinear")
+        values += outputs_of(flow.downstream(values, lambda step: step.op in operators.MOVES))
         self.float32.update(step for step in flow.readers_of(values) if not step.weights)
 
     def _is_square(self, step: Step) -> bool:
@@ -239,7 +234,3 @@ def _is_light(step: Step) -> bool:
 
 def _is_unbounded(step: Step) -> bool:
     return step.op not in operators.BOUNDED
-
-
-def _outputs(steps: Iterable[Step]) -> list[Value]:
-    return [value for step in steps for value in step.outputs]

@@ -90,6 +90,12 @@ class Flow:
             lambda step: (self.maker[o.value] for o in step.inputs if o.value in self.maker),
         )
 
+    def makers_beyond(self, values: Iterable[Value], crosses: Callable[[Step], bool]) -> set[Step]:
+        """Return the steps upstream of the values, and the first ones that are not crossed."""
+        values = list(values)
+        values += [o.value for step in self.upstream(values, crosses) for o in step.inputs]
+        return {self.maker[value] for value in values if value in self.maker}
+
     def downstream(
         self,
         values: Iterable[Value],
@@ -210,6 +216,10 @@ class Flow:
             self.maker.update(dict.fromkeys(step.outputs, step))
             for operand in step.inputs:
                 self.readers[operand.value].append(step)
+
+
+def outputs_of(steps: Iterable[Step]) -> list[Value]:
+    return [value for step in steps for value in step.outputs]
 
 
 def _flood(

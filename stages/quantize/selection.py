@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from convert_large.pipeline.walk import Node, Value
 from convert_large.stages.graph import operators
-from convert_large.stages.graph.flow import BRANCH, Flow, Step
+from convert_large.stages.graph.flow import BRANCH, Flow, Step, outputs_of
 
 _HEAD_OPS = ("Tanh", "Softmax", "LogSoftmax", BRANCH)
 
@@ -65,30 +65,25 @@ def _matrix_behind(flow: Flow, value: Value) -> tuple[Value, bool] | None:
     return (value, transposed) if place and len(place.describe()[1]) == 2 else None
 
 
-def _makers(flow: Flow, values: list[Value], between: set[Step]) -> set[Step]:
-    values = values + [operand.value for step in between for operand in step.inputs]
-    return {flow.maker[value] for value in values if value in flow.maker}
-
-
 def _heads(flow: Flow) -> set[Step]:
     """Return the last layers: no later one averages out their errors."""
     main = flow.graph.main
     outputs = [flow.source_of((main, name)) for name in main.outputs]
-    between = flow.upstream(outputs, lambda step: flow.passes_on(step) or step.op in _HEAD_OPS)
-    results = [value for step in flow.steps if step.heavy for value in step.outputs]
-    later_layers = flow.downstream(results, lambda step: True)
-    light = [operand.value for step in flow.steps if step.heavy for operand in step.inputs]
-    feeds_a_layer = _makers(flow, light, flow.upstream(light, lambda step: not step.heavy))
-    return (_makers(flow, outputs, between) & later_layers) - feeds_a_layer
+    last = flow.makers_beyond(outputs, lambda step: flow.passes_on(step) or step.op in _HEAD_OPS)
+    layers = [step for step in flow.steps if step.heavy]
+    later_layers = flow.downstream(outputs_of(layers), lambda step: True)
+    layer_inputs = (operand.value for step in layers for operand in step.inputs)
+    feeds_a_layer = flow.makers_beyond(layer_inputs, lambda step: not step.heavy)
+    return (last & later_layers) - feeds_a_layer
 
 
 def _attention_values(flow: Flow) -> set[Step]:
     """Return the projections to attention's values. They are small, and pass on every error."""
-    softmaxes = [value for step in flow.steps if step.op == "Softmax" for value in step.outputs]
+    softmaxes = outputs_of(step for step in flow.steps if step.op == "Softmax")
     after = flow.downstream(
         softmaxes, lambda step: step.op in operators.MOVES or step.op == "Where"
     )
-    weights = {*softmaxes, *(value for step in after for value in step.outputs)}
+    weights = {*softmaxes, *outputs_of(after)}
     values = []
     for step in flow.steps:
         slots = {operand.slot: operand.value for operand in step.inputs}
@@ -101,13 +96,13 @@ def _attention_values(flow: Flow) -> set[Step]:
         # Behind a Split or a Slice lies a fused projection, three times the size.
         return step.op == "Concat" or (flow.passes_on(step) and step.op not in ("Split", "Slice"))
 
-    return _makers(flow, values, flow.upstream(values, keeps_width))
+    return flow.makers_beyond(values, keeps_width)
 
 
 def _is_rotary(flow: Flow, lookup: Step) -> bool:
     """Whether a table's rows multiply features, as cached sines do, rather than being features."""
     moves = flow.downstream(lookup.outputs, lambda step: step.op in operators.MOVES)
-    rows = [*lookup.outputs, *(value for step in moves for value in step.outputs)]
+    rows = outputs_of([lookup, *moves])
     readers = list(flow.readers_of(rows))
     return (
         bool(readers)
