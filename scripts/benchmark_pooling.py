@@ -3,6 +3,7 @@
 
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnx import TensorProto, helper
 from convert_large.stages.extras import import_onnxruntime
 from convert_large.stages.pooling import AVERAGE, MAX, pool
 
-SIZE, ROUNDS = 8192, 9
+SIZE, ROUNDS = 8192, 15
 WINDOWS = [(2, 2), (3, 3), (8, 8), (64, 64), (32, 1), (1, 32)]
 onnxruntime = import_onnxruntime()
 
@@ -29,22 +30,34 @@ def operator(op, window, threads, matrix):
     return partial(session.run, None, {"x": matrix.reshape(1, 2, -1, SIZE)})
 
 
+def bare_read(matrix, threads):
+    """The memory's own limit: look at every byte, and do as little as can be with it."""
+    with ThreadPoolExecutor(threads) as workers:
+        list(workers.map(np.bitwise_or.reduce, matrix.view(np.uint64).reshape(threads, -1)))
+
+
 def seconds(function):
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
 
 
+def medians(runs):
+    rounds = [list(map(seconds, runs)) for _ in range(ROUNDS)]
+    return map(statistics.median, zip(*rounds, strict=True))
+
+
 def main():
     matrix = np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32)
     print("| Kind | Window | ms, 1 thread | 2 threads | Gain | onnxruntime over ours, 1 | 2 |")
     print("|---|---|--:|--:|--:|--:|--:|")
+    one, two = medians([partial(bare_read, matrix, threads) for threads in (1, 2)])
+    print(f"| A bare read | | {one * 1e3:.1f} | {two * 1e3:.1f} | {one / two:.2f} | | |")
     for op, kind in {"MaxPool": MAX, "AveragePool": AVERAGE}.items():
         for window in WINDOWS:
             runs = [partial(pool, matrix, window, kind, workers=threads) for threads in (1, 2)]
             runs += [operator(op, window, threads, matrix) for threads in (1, 2)]
-            rounds = [list(map(seconds, runs)) for _ in range(ROUNDS)]
-            one, two, their_one, their_two = map(statistics.median, zip(*rounds, strict=True))
+            one, two, their_one, their_two = medians(runs)
             print(
                 f"| {op} | {window[0]} by {window[1]} | {one * 1e3:.0f} | {two * 1e3:.0f} "
                 f"| {one / two:.2f} | {their_one / one:.1f} | {their_two / two:.1f} |"

@@ -17,8 +17,10 @@ import numpy as np
 from convert_large.pipeline.dtypes import Array
 from convert_large.stages.narrowing import widened
 
-_BAND = 2**21  # Values per task: enough that threads rarely meet at the interpreter's lock.
-_NARROW, _LONG = 12, 100
+_BAND = 2**20  # Values per task: enough that threads rarely meet at the interpreter's lock.
+# numpy pays for each run of neighbours that it reduces, so the quickest call depends on the length.
+_DOTTED = range(12, 257)  # einsum adds in a row, so longer sums would lose precision.
+_LONG = 64
 
 
 @dataclass(frozen=True)
@@ -60,18 +62,18 @@ class Pooling:
         self._kind = kind
         self.shape = tuple(-(-size // step) for size, step in zip(shape, window, strict=True))
         self._rows, self._columns = (1, *shape)[-2:]
-        self._height, self._width = (1, *window)[-2:]
+        self.height, self.width = (1, *window)[-2:]
 
     def fold(self, values: Array, start: int = 0) -> list[Partial]:
         """Fold the values that begin at `start` in the flattened array."""
         prepared = self._kind.prepare(values if values.dtype == np.float64 else widened(values))
         partials = []
         for row, column, block in _rectangles(prepared, start, self._columns):
-            block = self._fold_axis(block, 0, self._height, row)
-            block = self._fold_axis(block, 1, self._width, column)
+            block = self._fold_axis(block, 0, self.height, row)
+            block = self._fold_axis(block, 1, self.width, column)
             if np.may_share_memory(block, values):  # The caller may reuse its buffer.
                 block = block.copy()
-            partials.append(Partial(row // self._height, column // self._width, block))
+            partials.append(Partial(row // self.height, column // self.width, block))
         return partials
 
     def combine(self, partials: Iterable[Partial], dtype: type[np.floating] = np.float64) -> Array:
@@ -86,8 +88,8 @@ class Pooling:
         """Return the results for a rectangle of windows that are complete."""
         if self._kind.finish is None:
             return folded
-        heights = _sizes(self._rows, self._height, row, folded.shape[0], folded.dtype)
-        widths = _sizes(self._columns, self._width, column, folded.shape[1], folded.dtype)
+        heights = _sizes(self._rows, self.height, row, folded.shape[0], folded.dtype)
+        widths = _sizes(self._columns, self.width, column, folded.shape[1], folded.dtype)
         return self._kind.finish(folded, heights[:, None] * widths)
 
     def _fold_axis(self, block: Array, axis: int, window: int, offset: int) -> Array:
@@ -99,8 +101,7 @@ class Pooling:
         lines = block.swapaxes(0, axis)
         parts = [fold.reduce(lines[:head], keepdims=True)] if head else []
         if tail > head:
-            windows = lines[head:tail].reshape(-1, window, lines.shape[1])
-            parts.append(_fold_windows(fold, windows, is_contiguous=bool(axis)))
+            parts.append(_fold_windows(fold, lines[head:tail], window))
         if tail < length:
             parts.append(fold.reduce(lines[tail:], keepdims=True))
         joined: Array = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -113,7 +114,7 @@ def pool(
     """Pool a vector or a matrix. The result is float32, or float64 if the values are."""
     pooling = Pooling(kind, values.shape, window)
     matrix = values.reshape((1, *values.shape)[-2:])
-    height, width = (1, *((window,) if isinstance(window, int) else window))[-2:]
+    height, width = pooling.height, pooling.width
     result = np.empty((1, *pooling.shape)[-2:], "f8" if values.dtype == np.float64 else "f4")
     rows, columns = matrix.shape
     # Whole windows per task, so that no two tasks share a result.
@@ -124,9 +125,8 @@ def pool(
         top, left = corner
         band = matrix[top : top + tall, left : left + wide]
         ((row, column, folded),) = pooling.fold(band.reshape(-1), top * columns + left)
-        area = result[row : row + folded.shape[0], column : column + folded.shape[1]]
-        area[...] = folded
-        area[...] = pooling.finish(area, row, column)
+        area = np.s_[row : row + folded.shape[0], column : column + folded.shape[1]]
+        result[area] = pooling.finish(folded, row, column)
 
     corners = [(top, left) for top in range(0, rows, tall) for left in range(0, columns, wide)]
     if len(corners) < 2 or workers == 1:
@@ -137,17 +137,32 @@ def pool(
     return result.reshape(pooling.shape)
 
 
-def _fold_windows(fold: np.ufunc, windows: Array, *, is_contiguous: bool) -> Array:
-    """Fold axis 1. numpy pays for each run that it reduces, so short runs go across the windows."""
-    while windows.shape[1] == 2 or (is_contiguous and windows.shape[1] in range(4, _LONG, 2)):
-        windows = fold(windows[:, 0::2], windows[:, 1::2])
-    folded: Array = windows[:, 0]
-    if not is_contiguous or windows.shape[1] >= _NARROW:
-        folded = fold.reduce(windows, axis=1) if windows.shape[1] > 1 else folded
-    elif windows.shape[1] > 1:
-        folded = fold(folded, windows[:, 1])
-        for index in range(2, windows.shape[1]):
-            fold(folded, windows[:, index], out=folded)
+def _fold_windows(fold: np.ufunc, lines: Array, window: int) -> Array:
+    """Fold each `window` lines into one."""
+    windows = lines.reshape(-1, window, lines.shape[1])
+    folded: Array
+    if window == 2:
+        folded = fold(windows[:, 0], windows[:, 1])
+    elif lines.strides[0] > lines.itemsize:  # A window's values are no neighbours.
+        folded = fold.reduce(windows, axis=1)
+    elif fold is np.add and window in _DOTTED:
+        folded = np.einsum("abc->ac", windows)
+    else:
+        folded = _fold_runs(fold, lines.T.reshape(-1), window).reshape(-1, len(windows)).T
+    return folded
+
+
+def _fold_runs(fold: np.ufunc, values: Array, length: int) -> Array:
+    """Fold each run of `length` neighbours."""
+    if length >= _LONG:
+        return fold.reduceat(values, np.arange(0, values.size, length))
+    # Only unbroken arrays get vector instructions. They win even though most results go unused.
+    step = 1
+    while length % (2 * step) == 0 and length // step > 4:
+        values, step = fold(values[:-step], values[step:]), 2 * step
+    folded: Array = fold(values[::length], values[step::length])
+    for start in range(2 * step, length, step):
+        fold(folded, values[start::length], out=folded)
     return folded
 
 

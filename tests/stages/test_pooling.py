@@ -63,3 +63,13 @@ def test_a_new_kind_is_one_line_and_a_window_may_exceed_the_input():
     assert pool(np.empty((0, 4), np.float32), (2, 2), MAX).shape == (0, 2)
     with pytest.raises(ValueError, match="window"):
         pool(np.ones((2, 2)), 2, MAX)
+
+
+@pytest.mark.parametrize(("kind", "reduce"), [(MAX, np.max), (MIN, np.min), (AVERAGE, np.mean)])
+def test_every_width_keeps_nan_and_infinity_to_their_own_windows(kind, reduce):
+    values = np.random.default_rng(0).standard_normal((3, 1000), np.float32)
+    values[0, 383], values[1, 384], values[2, 0] = np.nan, np.inf, -np.inf
+    for width in range(1, 300):
+        expected = [reduce(values[:, at : at + width], axis=1) for at in range(0, 1000, width)]
+        pooled = pool(values, (1, width), kind)
+        np.testing.assert_allclose(pooled, np.transpose(expected), rtol=2e-5, atol=1e-6)
