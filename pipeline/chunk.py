@@ -65,6 +65,14 @@ class Chunk:
         address = self.tensor.address
         return address and Address(address.file, address.offset + self.byte_start)
 
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether it is certain to hold the bytes that the source gave."""
+        return not self.findings and all(
+            not tensor.is_computed and all(stage.reports_changes for stage, _ in tensor.seen_by)
+            for tensor in self.tensor.lineage()
+        )
+
     def report(self, action: str, count: int, largest: float, *, reason: str = "") -> None:
         """Add to the report what happened to `count` values. With a `reason`, they stayed."""
         self.findings.append(Finding(self.tensor.name, action, int(count), float(largest), reason))

@@ -41,6 +41,12 @@ class Stage:
     """Whether `plan` may edit `plan.model`. False spares a walk over the graph."""
     identity: Any = None
     """JSON that changes whenever the stage's results would. Without it, runs never resume."""
+    reports_changes = False
+    """Whether it calls `chunk.report` on each chunk that it changes. It is not inherited."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.reports_changes = vars(cls).get("reports_changes", False)
 
     @property
     def name(self) -> str:

@@ -15,6 +15,7 @@ class Clip(Stage):
 
     concurrency = None
     borrows = True
+    reports_changes = True
     edits_graph = False
 
     def __init__(self, keep: str | Iterable[str] = ()) -> None:

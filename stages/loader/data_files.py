@@ -10,9 +10,9 @@ from convert_large.pipeline import ModelError, Tensor
 from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.sizes import format_size
 from convert_large.stages.loader.impostors import refuse_lfs_pointer
-from convert_large.stages.loader.origins import Extent, SourceFile
 from convert_large.stages.storage import Location
 from convert_large.stages.storage.boundary import Boundary
+from convert_large.stages.storage.extents import Extent, SourceFile
 
 
 class DataFiles:

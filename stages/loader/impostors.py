@@ -3,7 +3,7 @@
 import re
 
 from convert_large.pipeline import ModelError
-from convert_large.stages.loader.origins import SourceFile
+from convert_large.stages.storage.extents import SourceFile
 
 HEAD_SIZE = 64
 _LFS_POINTER = b"version https://git-lfs"

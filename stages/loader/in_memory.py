@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
 
+import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
-from convert_large.pipeline import Tensor, dtypes
+from convert_large.pipeline import Chunk, ModelError, Tensor, dtypes
+from convert_large.pipeline.place import Place
 from convert_large.pipeline.plan import wrong_size
 from convert_large.stages import wire
-from convert_large.stages.loader.origins import InMemory, LastTensor
 from convert_large.stages.markers import Markers
 
 _MANY_VALUES = 256
@@ -20,6 +24,37 @@ _PLAIN_ATTRIBUTES = {
     AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING,
     AttributeProto.FLOATS, AttributeProto.INTS, AttributeProto.STRINGS,
 }  # fmt: skip
+
+
+class LastTensor:
+    """protobuf can only copy out a whole tensor, so the copy is kept until the next is needed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._recent: dict[int, bytes] = {}
+
+    def raw(self, proto: TensorProto) -> bytes:
+        with self._lock:
+            if id(proto) not in self._recent:
+                self._recent.clear()
+                self._recent[id(proto)] = Place(proto, "").read() or b""
+            return self._recent[id(proto)]
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """Values in the caller's ModelProto."""
+
+    proto: TensorProto
+    cache: LastTensor
+
+    @classmethod
+    def read(cls, opened: None, chunks: Iterable[tuple[Self, Chunk]]) -> None:
+        for origin, chunk in chunks:
+            raw = origin.cache.raw(origin.proto)
+            if len(raw) != chunk.tensor.nbytes:
+                raise ModelError(f"tensor {chunk.tensor.name!r} changed during the conversion.")
+            chunk.data[:] = np.frombuffer(raw, np.uint8, chunk.nbytes, chunk.byte_start)
 
 
 class MemoryModel:

@@ -10,10 +10,10 @@ from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.sizes import GIB, format_size
 from convert_large.stages import wire
 from convert_large.stages.loader.impostors import HEAD_SIZE, refuse_impostor
-from convert_large.stages.loader.origins import Extent, SourceFile
 from convert_large.stages.loader.varints import Varints
 from convert_large.stages.markers import Markers
 from convert_large.stages.storage import Location, is_folder
+from convert_large.stages.storage.extents import Extent, SourceFile
 
 _MAX_GRAPH = GIB
 _MAX_PARTS = 3_000_000  # A 405B model has some tens of thousands.

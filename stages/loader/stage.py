@@ -15,10 +15,10 @@ from convert_large.pipeline.plan import CHUNK_SIZE
 from convert_large.pipeline.sizes import PAGE, Size, parse_size
 from convert_large.stages import checksums
 from convert_large.stages.loader.data_files import DataFiles
-from convert_large.stages.loader.in_memory import MemoryModel
+from convert_large.stages.loader.in_memory import InMemory, MemoryModel
 from convert_large.stages.loader.model_file import ModelFile, check_model
-from convert_large.stages.loader.origins import Extent, InMemory, SourceFile
 from convert_large.stages.storage import StrLocation, Url, locate
+from convert_large.stages.storage.extents import Extent, SourceFile
 
 
 class Loader(Source):
@@ -30,6 +30,7 @@ class Loader(Source):
 
     concurrency = 4
     borrows = True
+    reports_changes = True
 
     def __init__(
         self,

@@ -15,8 +15,8 @@ from convert_large.pipeline import Chunk, Tensor, dtypes
 from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.sizes import KIB
 from convert_large.stages import wire
-from convert_large.stages.loader.origins import Extent, SourceFile
 from convert_large.stages.storage import Input
+from convert_large.stages.storage.extents import Extent, SourceFile
 
 _BLOCK = 256 * KIB
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+import struct
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from convert_large.pipeline import OutputError
@@ -20,12 +22,13 @@ from convert_large.stages.storage.page_cache import (
     set_direct,
 )
 
-if sys.platform == "darwin":
+if sys.platform != "win32":
     import fcntl
 
 _FLAGS = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 # Bounds how long a sync can take, and so what a kill loses and how long Ctrl-C waits.
 _MAX_UNSYNCED = 64 * MIB
+_FICLONERANGE = 0x4020940D  # As on x86, Arm and RISC-V. fcntl names it from Python 3.12.
 
 
 class OutputFile:
@@ -40,6 +43,7 @@ class OutputFile:
         self._lock = threading.Lock()
         self._unsynced = 0
         self._sync_error: OSError | None = None
+        self.can_share = sys.platform == "linux"
 
     def write(self, offset: int, parts: Sequence[memoryview]) -> None:
         """Write the parts one after another."""
@@ -57,6 +61,19 @@ class OutputFile:
                     count -= len(parts.pop(0))
                 if count:
                     parts[0] = parts[0][count:]
+
+    def share(self, offset: int, source: int, span: range) -> bool:
+        """Take over whole pages of an open file without a copy, and say whether that worked."""
+        with self._lock, os_errors_as(OutputError, "write", self.path):
+            fd = self._open()
+        if sys.platform == "linux":
+            # File systems refuse in many ways. If one is failing, the write will say so instead.
+            with suppress(OSError):
+                request = struct.pack("qQQQ", source, span.start, len(span), offset)
+                fcntl.ioctl(fd, _FICLONERANGE, request)
+                return True
+        self.can_share = False
+        return False
 
     def sync(self) -> None:
         with self._lock, os_errors_as(OutputError, "write", self.path):

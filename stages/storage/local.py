@@ -59,21 +59,24 @@ class InputFile:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def stamp(self) -> Stamp:
-        return Stamp.of(os.fstat(self._file.fileno()))
+        return Stamp.of(os.fstat(self.fileno()))
 
     def as_file(self) -> BinaryIO:
         """Return a file for many small reads."""
         if sys.platform == "linux":  # Reading ahead would fetch the weights in between.
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        return open(self._file.fileno(), "rb", closefd=False)
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        return open(self.fileno(), "rb", closefd=False)
 
     def read_into(self, memory: Bytes, offset: int, size: int) -> None:
         self.read([Read(memory, offset, size)])
 
     def read(self, reads: Iterable[Read]) -> None:
         """Carry out the reads, or raise EOFError. The page cache is used, but not filled."""
-        fd = self._file.fileno()
+        fd = self.fileno()
         for run in runs(reads):
             start, size = run[0].offset, sum(read.size for read in run)
             is_large = size >= _SMALLEST_DIRECT_READ
@@ -97,7 +100,7 @@ class InputFile:
     def _read_direct(self, run: list[Read]) -> bool:
         """Scatter the run's pages over the arrays with one call, and say whether that worked."""
         pages = [read.pages for read in run]
-        fd = self._file.fileno()
+        fd = self.fileno()
         if sys.platform != "linux" or any(len(r.pages) > r.memory.size for r in run):
             return False
         # A page that two tensors share is read for the first, and copied for the second.

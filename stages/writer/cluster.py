@@ -54,6 +54,7 @@ class _ShardSink(Sink):
 
     concurrency = 4
     borrows = True
+    reports_changes = True
     __hash__ = object.__hash__
 
     def start(self, run: Run) -> None:

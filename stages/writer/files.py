@@ -14,6 +14,7 @@ from convert_large.pipeline.tensor import Address
 from convert_large.stages import checksums
 from convert_large.stages.storage import disk
 from convert_large.stages.writer.journal import Record
+from convert_large.stages.writer.sharing import share
 
 
 class Files:
@@ -46,8 +47,10 @@ class Files:
             records = [
                 Record(name, at, checksums.hash_piece(c.data), c.findings) for at, c in placed
             ]
-            for offset, parts in _runs(placed, padded=name in self._aligned):
-                self._files[name].write(offset, parts)
+            file = self._files[name]
+            unshared = [(at, chunk) for at, chunk in placed if not share(chunk, file, at)]
+            for offset, parts in _runs(unshared, padded=name in self._aligned):
+                file.write(offset, parts)
             with self._lock:
                 self._written += records
                 left = self._chunks_left[name] = self._chunks_left.get(name, -1) - len(records)
@@ -75,15 +78,17 @@ def _runs(
     chunks: list[tuple[int, Chunk]], *, padded: bool
 ) -> Iterator[tuple[int, list[memoryview]]]:
     """Join chunks that follow each other in the file, so that small ones share a write."""
-    start = end = chunks[0][0]
+    start = end = -1
     parts: list[memoryview] = []
     for offset, chunk in chunks:
         if offset != end:
-            yield start, parts
+            if parts:
+                yield start, parts
             start, parts = offset, []
         size = round_up(chunk.nbytes, PAGE) if padded else chunk.nbytes
         if size > chunk.nbytes:
             chunk.memory[chunk.nbytes : size] = 0
         parts.append(chunk.memory.data[:size])
         end = offset + size
-    yield start, parts
+    if parts:
+        yield start, parts

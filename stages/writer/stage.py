@@ -23,6 +23,7 @@ class Writer(Sink):
     """Write the model into a folder or to a URL. The same job resumes, and is never repeated."""
 
     borrows = True
+    reports_changes = True
     identity = True  # None of its settings affects the bytes.
 
     def __init__(

@@ -1,10 +1,9 @@
-"""Where a source keeps a tensor's values, and how a chunk of them is read."""
+"""A source's files, and where a tensor's values lie in one."""
 
 from __future__ import annotations
 
 import os
 import stat
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,11 +11,9 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from onnx import TensorProto
 
 from convert_large.pipeline import Chunk, ModelError
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.pipeline.place import Place
 from convert_large.stages.storage import Input, Location, Stamp, Url, open_input, stamp_of
 from convert_large.stages.storage.local import InputFile, Read
 
@@ -94,34 +91,3 @@ class Extent:
     @classmethod
     def read(cls, opened: Input, chunks: Iterable[tuple[Self, Chunk]]) -> None:
         opened.read(Read(c.memory, at.offset + c.byte_start, c.nbytes) for at, c in chunks)
-
-
-class LastTensor:
-    """protobuf can only copy out a whole tensor, so the copy is kept until the next is needed."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._recent: dict[int, bytes] = {}
-
-    def raw(self, proto: TensorProto) -> bytes:
-        with self._lock:
-            if id(proto) not in self._recent:
-                self._recent.clear()
-                self._recent[id(proto)] = Place(proto, "").read() or b""
-            return self._recent[id(proto)]
-
-
-@dataclass(frozen=True, eq=False)
-class InMemory:
-    """Values in the caller's ModelProto."""
-
-    proto: TensorProto
-    cache: LastTensor
-
-    @classmethod
-    def read(cls, opened: None, chunks: Iterable[tuple[Self, Chunk]]) -> None:
-        for origin, chunk in chunks:
-            raw = origin.cache.raw(origin.proto)
-            if len(raw) != chunk.tensor.nbytes:
-                raise ModelError(f"tensor {chunk.tensor.name!r} changed during the conversion.")
-            chunk.data[:] = np.frombuffer(raw, np.uint8, chunk.nbytes, chunk.byte_start)
