@@ -121,6 +121,30 @@ async def test_remote_output_resumes_from_its_sealed_shards_alone(
     assert (max(held), list(scratch.iterdir())) == (2, [])
 
 
+def test_next_run_removes_a_killed_runs_shards_but_not_a_live_ones(
+    bucket, source, tmp_path, monkeypatch
+):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    stalls = (
+        "import sys, time; from convert_large import convert_sync;"
+        "from convert_large.stages.storage import Url;"
+        "Url.upload = lambda *_: print(flush=True) or time.sleep(60);"
+        "convert_sync(*sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", stalls, source, f"{bucket}/stalled"]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        try:
+            process.stdout.readline()
+            convert_sync(source, f"{bucket}/first")
+        finally:
+            process.kill()
+    assert len(list(scratch.rglob("*.data"))) == 1
+    convert_sync(source, f"{bucket}/second")
+    assert not list(scratch.iterdir())
+
+
 async def test_remote_overwrite_keeps_the_old_model_until_the_commit(s3, bucket, source, out):
     await convert(source, f"{bucket}/out", max_shard_size=2000, size_threshold=10)
     old = objects(s3, f"{bucket}/out")

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import io
 import pickle
-import shutil
-import tempfile
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,6 +27,7 @@ from convert_large.stages.extras import import_extra
 from convert_large.stages.writer.destination import Destination
 from convert_large.stages.writer.files import Files
 from convert_large.stages.writer.receipts import Drop
+from convert_large.stages.writer.scratch import Scratch, remove_abandoned
 
 _RETRIES = 2
 
@@ -60,20 +59,22 @@ class _ShardSink(Sink):
     def start(self, run: Run) -> None:
         staging = self.drop.staging if isinstance(self.drop.staging, Path) else None
         with os_errors_as(OutputError, "write, on a worker, to", staging):
-            self._scratch = Path(tempfile.mkdtemp(prefix="convert-large-", dir=staging))
+            if not staging:
+                remove_abandoned()
+            self._scratch = Scratch(staging)
         sizes, aligned = {self.shard: self.size}, [self.shard] * self.aligned
-        self._files = Files(self._scratch, sizes, aligned, {self.shard: self.chunks})
+        self._files = Files(self._scratch.path, sizes, aligned, {self.shard: self.chunks})
 
     def process_batch(self, chunks: Sequence[Chunk]) -> None:
         self._files.write([(chunk.address, chunk) for chunk in chunks if chunk.address])
 
     def finish(self, run: Run) -> None:
-        self.drop.put(self._scratch / self.shard, self._files.take_records())
+        self.drop.put(self._scratch.path / self.shard, self._files.take_records())
 
     def close(self) -> None:
         if hasattr(self, "_files"):
             self._files.close()
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch.remove()
 
 
 async def share_shards(destination: Destination, cluster: Cluster) -> None:

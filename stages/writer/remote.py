@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import shutil
 import tempfile
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +18,7 @@ from convert_large.stages.writer.destination import STARTING_OVER, Destination
 from convert_large.stages.writer.files import Files
 from convert_large.stages.writer.graph_file import GraphFile
 from convert_large.stages.writer.receipts import Drop
+from convert_large.stages.writer.scratch import Scratch, remove_abandoned
 
 _CLAIM = ".claim"  # An empty object that says: the file of this name is an unfinished run's.
 
@@ -31,13 +31,14 @@ class RemoteDestination(Destination):
         if folder.is_web:
             raise OutputError(f"{folder} cannot be written to. Use an object store's URL.")
         self._folder, self._staging = folder, folder / names.staging_name(run.plan.name)
-        self._scratch: Path | None = None
+        self._scratch: Scratch | None = None
         self._uploader = ThreadPoolExecutor(1, "convert-large")
         self._upload: Future[None] | None = None
         self._unsent: dict[str, list[journal.Record]] = defaultdict(list)
         self._closing = False
 
     async def start(self) -> None:
+        await self.run.threads.run(remove_abandoned)
         if await self.has_work() and await self.run.threads.run(self._begin):
             self.run.notice(STARTING_OVER)
 
@@ -72,7 +73,7 @@ class RemoteDestination(Destination):
                 if isinstance(place, Url) and place != self._folder / shard:
                     place.copy_to(self._folder / shard)
             (self._folder / self.manifest_path.name).write_bytes(self.manifest())
-            model.upload(self._scratch / self.graph.name)
+            model.upload(self._scratch.path / self.graph.name)
             for url in self._staging.files_below():
                 url.unlink()
 
@@ -82,7 +83,7 @@ class RemoteDestination(Destination):
         if self._scratch:
             with suppress(OutputError):
                 self.files.close()
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch.remove()
 
     def check_way(self, why: str) -> None:
         self.run.disk_needed = (
@@ -116,9 +117,9 @@ class RemoteDestination(Destination):
             for shard in self.run.plan.shards:
                 if self._drop.receipt_of(shard).name in present:
                     self.adopt(shard)
-            self._scratch = Path(tempfile.mkdtemp(prefix="convert-large-"))
+            self._scratch = Scratch()
         left = self.chunks_left()
-        self.files = Files(self._scratch, self.layout.sizes, self.aligned, left, self._send)
+        self.files = Files(self._scratch.path, self.layout.sizes, self.aligned, left, self._send)
         return any(not n.startswith(self.layout.job) and not n.endswith(_CLAIM) for n in present)
 
     def _send(self, shard: str) -> None:

@@ -1,0 +1,43 @@
+"""Folders in which shards are built before they are sent. Later runs clear up after a kill."""
+
+import os
+import platform
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import filelock
+
+from convert_large.stages import checksums
+
+_LOCK = ".lock"
+
+
+class Scratch:
+    """A folder that stays locked while its process lives, by default in the temporary folder."""
+
+    def __init__(self, parent: Path | None = None) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
+        self._lock = filelock.FileLock(self.path / _LOCK, thread_local=False)
+        self._lock.acquire()
+
+    def remove(self) -> None:
+        self._lock.release()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def remove_abandoned() -> None:
+    """Free the room that killed runs took in the temporary folder."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
+        with suppress(OSError):  # Such as the Timeout of a lock that is held.
+            # Shards come only after the lock, so a folder without any may be about to take it.
+            if not folder.is_symlink() and set(os.listdir(folder)) - {_LOCK}:
+                with filelock.FileLock(folder / _LOCK, blocking=False):
+                    pass
+                shutil.rmtree(folder)
+
+
+def _prefix() -> str:
+    """Name the host, as a shared file system may not show another's locks."""
+    return f"convert-large-{checksums.hash_piece(os.fsencode(platform.node()))}-"
