@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from copy import deepcopy
 from pathlib import Path
 
 from onnx import ModelProto
@@ -35,31 +36,45 @@ async def inspect(
 ) -> Inspection:
     """Describe a model. Without `values`, only its graph is read. `html` is a page to write."""
 
-    class Keeping(Statistics):
+    class Checking(Statistics):
         def plan(self, plan: Plan) -> None:
             super().plan(plan)
-            plans.append(plan)
             if html is not None:
                 checks.check_spares_source([Path(html)], plan.source_files)
                 checks.check_room(Path(html).parent, 0)
 
     async def run() -> Inspection:
-        statistics = Keeping(_PICTURES if html is not None else 0)
+        loader, statistics = _LoadOnce(model), Checking(_PICTURES if html is not None else 0)
         pipeline = Pipeline(
-            Loader(model), statistics, max_memory=max_memory, workers=workers, listeners=listeners
+            loader, statistics, max_memory=max_memory, workers=workers, listeners=listeners
         )
         await (pipeline.run() if values else pipeline.dry_run())
-        sizes = {dtype: await _converted_size(model, dtype) for dtype in DTYPES}
+        sizes = {dtype: await _converted_size(loader, dtype) for dtype in DTYPES}
+        assert loader.first
         with Threads() as threads:
-            result = await threads.run(summarise, plans[0], statistics.figures, sizes)
+            result = await threads.run(summarise, loader.first, statistics.figures, sizes)
             if html is not None:
                 from convert_large.inspection.page import write_page  # It loads jinja2.
 
                 await threads.run(write_page, Path(html), result, statistics)
         return result
 
-    plans: list[Plan] = []
     return await in_own_task(run)
+
+
+class _LoadOnce(Loader):
+    """Gives each later plan a copy of the first, as reading a graph may take many requests."""
+
+    name = "Loader"
+    first: Plan | None = None
+
+    def plan(self, plan: Plan) -> None:
+        if self.first is None:
+            super().plan(plan)
+            self.first, self._origins = plan, [tensor.origin for tensor in plan.tensors]
+        else:
+            origins = iter(self._origins)
+            plan.load(deepcopy(self.first.model), self.first.name, lambda _: next(origins))
 
 
 class _Measure(Sink):
@@ -69,11 +84,11 @@ class _Measure(Sink):
         self.size = GraphFile(plan).size + sum(plan.shards.values())
 
 
-async def _converted_size(model: StrLocation | ModelProto, dtype: str) -> int | None:
+async def _converted_size(loader: Loader, dtype: str) -> int | None:
     measure = _Measure()
     try:
         stages = middle_stages(Options(dtype=dtype))
-        await Pipeline(Loader(model), *stages, measure, max_memory=2**62).dry_run()
+        await Pipeline(loader, *stages, measure, max_memory=2**62).dry_run()
     except ConversionError:
         return None
     return measure.size

@@ -10,9 +10,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from convert_large import OutputError, convert, inspect, inspect_sync
+from convert_large.stages.loader.model_file import ModelFile
 from tests import processes, reference
 from tests.cases import VALID, write_case
-from tests.models import holding, save
+from tests.models import holding, layered, save
 
 HOSTILE = "</td></script><img src=x onerror=alert(1)>{{7*7}}\"'"
 
@@ -49,6 +50,16 @@ async def test_overview_and_the_sizes_that_conversions_really_give(tmp_path):
     assert not any(tensor.figures for tensor in result.tensors)
     for dtype, size in result.converted_sizes.items():
         assert (await convert(source, tmp_path / dtype, dtype=dtype)).size == size
+
+
+@pytest.mark.parametrize("external", [True, False])
+async def test_graph_is_read_once_for_all_the_sizes(external, tmp_path, monkeypatch):
+    source, reads = save(layered(), tmp_path / "model.onnx", external), []
+    read = ModelFile._without_weights
+    monkeypatch.setattr(ModelFile, "_without_weights", lambda f: reads.append(f) or read(f))
+    sizes = (await inspect(source)).converted_sizes
+    assert len(reads) == 1
+    assert sizes == {t: (await convert(source, tmp_path / t, dtype=t)).size for t in sizes}
 
 
 @pytest.fixture
