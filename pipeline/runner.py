@@ -131,9 +131,9 @@ class Runner:
         self._pool.give_back(batch.buffer)
         nbytes = sum(piece.nbytes for piece in batch.pieces)
         self._bytes_read += nbytes
-        last = batch.chunks[-1].tensor
-        file = last.address.file if last.address else None
-        self._run.emit(Advanced(self._run.plan.name, nbytes, last.name, file))
+        largest = max(batch.chunks, key=lambda chunk: chunk.stop - chunk.start).tensor
+        file = largest.address.file if largest.address else None
+        self._run.emit(Advanced(self._run.plan.name, nbytes, largest.source_name, file))
 
     def _span(
         self, stage: str, worker: int, activity: str, start: float, chunks: Sequence[Chunk] = ()

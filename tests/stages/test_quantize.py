@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from convert_large import ModelError, SettingsError, compare, convert, verify
-from convert_large.pipeline import Map, Pipeline
+from convert_large.pipeline import Advanced, Map, Pipeline
 from convert_large.stages import Loader, Quantize, Split, Writer
 from convert_large.stages.graph.opsets import raise_opset
 from tests import half, reference
@@ -301,3 +301,11 @@ async def test_operators_that_changed_meaning_survive_the_rise(shape, out):
     feeds = {"x": np.random.default_rng(0).standard_normal((2, 3, WIDTH), np.float32)}
     assert (await compare(model, report.model, feeds, min_cosine=0.9999)).failures == ()
     assert reference.session(report.model).run(None, feeds)[0].shape == (1, 1, 1, WIDTH)
+
+
+async def test_progress_names_the_source_weight_and_not_its_parts(source, out):
+    events = []
+    await convert(source, out, dtype="int4", max_memory="400KiB", listeners=[events.append])
+    named = {event.tensor for event in events if isinstance(event, Advanced)}
+    assert len(named) > 1
+    assert named <= {tensor.name for tensor in onnx.load(source).graph.initializer}
