@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from convert_large.pipeline import Finding, OutputError
@@ -12,7 +11,7 @@ from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import GIB, MIB
 from convert_large.stages import checksums, names
 from convert_large.stages.records import from_json, to_json
-from convert_large.stages.storage import Location, stamp_of
+from convert_large.stages.storage import Location, read_small
 
 FORMAT, VERSION = "convert-large manifest", 1
 _MAX_SIZE = 256 * MIB  # Room for over a million tensors.
@@ -57,9 +56,7 @@ class Manifest:
     @classmethod
     def read(cls, path: Location) -> Manifest:
         with os_errors_as(OutputError, "read", path):
-            if stamp_of(path).size > _MAX_SIZE or (isinstance(path, Path) and not path.is_file()):
-                raise OutputError(f"{path} is not a manifest: it is too large, or not a file.")
-            content = path.read_bytes()
+            content = read_small(path, _MAX_SIZE)
         try:
             document = json.loads(content)
             if not isinstance(document, dict) or document.get("format") != FORMAT:

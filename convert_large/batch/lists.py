@@ -6,16 +6,14 @@ from pathlib import Path
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB
-from convert_large.stages.storage import is_url
+from convert_large.stages.storage import is_url, read_small
 
 _MAX_SIZE = 16 * MIB
 
 
 def read_list(path: Path) -> list[Path | str]:
-    with os_errors_as(SettingsError, "read the list", path), path.open("rb") as file:
-        content = file.read(_MAX_SIZE + 1)
-    if len(content) > _MAX_SIZE:
-        raise SettingsError(f"{path} is larger than 16 MiB, so it is no list of paths.")
+    with os_errors_as(SettingsError, "read the list", path):
+        content = read_small(path, _MAX_SIZE, may_be_pipe=True)
     not_text = SettingsError(f"the list {path} is not UTF-8 text. Save it as UTF-8.")
     try:
         text = content.decode("utf-8-sig")

@@ -11,7 +11,7 @@ from typing import Any
 from convert_large.pipeline import ModelError, OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB
-from convert_large.stages.storage import Location, Url, disk, stamp_of
+from convert_large.stages.storage import Location, Url, disk, read_small
 from convert_large.stages.writer import checks
 
 CONFIG = "config.json"
@@ -46,10 +46,7 @@ def copy_side_file(
 
 def _read(location: Location) -> bytes:
     with os_errors_as(ModelError, "read", location):
-        is_special = isinstance(location, Path) and not location.is_file()
-        if is_special or stamp_of(location).size > _MAX_SIZE:
-            raise ModelError(f"{location} was not copied: it is no regular file of up to 128 MiB.")
-        return location.read_bytes()
+        return read_small(location, _MAX_SIZE)
 
 
 def _replace(target: Location, content: bytes) -> None:

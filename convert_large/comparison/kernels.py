@@ -12,6 +12,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper, num
 
 from convert_large.pipeline.dtypes import Array, numpy_dtype
 from convert_large.stages.extras import import_onnxruntime
+from convert_large.stages.graph.editing import anonymous
 from convert_large.stages.graph.signatures import BFLOAT16, FLOAT, FLOAT16
 from convert_large.stages.graph.types import Type, to_proto
 from convert_large.stages.narrowing import widened
@@ -65,10 +66,8 @@ class Kernels:
         return list(start(model.SerializeToString(), large).run(None, feeds))
 
     def _anonymous(self, proto: NodeProto, as_is: bool) -> NodeProto:
-        """Return the node without names, so that its like can share a session."""
-        node = NodeProto(op_type=proto.op_type, domain=proto.domain, attribute=proto.attribute)
-        node.input.extend(name and f"in{i}" for i, name in enumerate(proto.input))
-        node.output.extend(name and f"out{i}" for i, name in enumerate(proto.output))
+        """Return the node without names or half types, so that its like can share a session."""
+        node = anonymous(proto)
         for attribute, original in zip(node.attribute, proto.attribute, strict=True):
             if attribute.type == AttributeProto.TENSOR:
                 attribute.t.CopyFrom(numpy_helper.from_array(widen(self._read(original.t))))

@@ -136,3 +136,11 @@ class Editor:
 def body(scope: Scope) -> GraphProto:
     assert isinstance(scope.body, GraphProto)
     return scope.body
+
+
+def anonymous(proto: NodeProto) -> NodeProto:
+    """Return a node with its slots called in0, out0 and so on, so that its like is equal to it."""
+    node = NodeProto(op_type=proto.op_type, domain=proto.domain, attribute=proto.attribute)
+    node.input.extend(name and f"in{i}" for i, name in enumerate(proto.input))
+    node.output.extend(name and f"out{i}" for i, name in enumerate(proto.output))
+    return node

@@ -11,7 +11,6 @@ from contextlib import suppress
 from onnx import (
     GraphProto,
     ModelProto,
-    NodeProto,
     TypeProto,
     ValueInfoProto,
     helper,
@@ -21,7 +20,7 @@ from onnx import (
 
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.walk import Node, Walk
-from convert_large.stages.graph.editing import Editor, body
+from convert_large.stages.graph.editing import Editor, anonymous, body
 from convert_large.stages.graph.signatures import FLOAT, signature
 from convert_large.stages.graph.types import TypedGraph, to_proto
 
@@ -83,9 +82,8 @@ def _shapes(model: ModelProto) -> dict[str, TypeProto]:
 
 
 def _alone(graph: TypedGraph, node: Node, shapes: dict[str, TypeProto], opset: int) -> ModelProto:
-    proto = NodeProto(op_type=node.op, attribute=node.proto.attribute)
-    proto.input.extend(name and f"in{i}" for i, name in enumerate(node.inputs))
-    proto.output.extend(name and f"out{i}" for i, name in enumerate(node.outputs))
+    proto = anonymous(node.proto)
+    proto.ClearField("domain")  # It may be spelt "ai.onnx".
     inputs = []
     for name, alias in zip(node.inputs, proto.input, strict=True):
         kind = to_proto(graph.type_of(node.scope, name) or FLOAT)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from convert_large.pipeline.sizes import MIB
 from convert_large.stages.storage.local import InputFile, Stamp
 from convert_large.stages.storage.remote import RemoteInput, Url
 
@@ -37,6 +40,22 @@ def open_input(location: Location, size: int, *, direct_io: bool = True) -> Inpu
     if isinstance(location, Url):
         return RemoteInput(location, size)
     return InputFile(location, direct_io=direct_io)
+
+
+def read_small(location: Location, limit: int, *, may_be_pipe: bool = False) -> bytes:
+    """Return a whole file, or raise OSError. A pipe can hang, so only a user may name one."""
+    too_large = OSError(errno.EFBIG, f"it is larger than {limit // MIB} MiB")
+    if isinstance(location, Url):
+        if location.stamp().size > limit:
+            raise too_large
+        return location.read_bytes()
+    if not may_be_pipe and not stat.S_ISREG(location.stat().st_mode):
+        raise OSError(errno.EINVAL, "it is no regular file")
+    with location.open("rb") as file:
+        content = file.read(limit + 1)
+    if len(content) > limit:
+        raise too_large
+    return content
 
 
 def exists(location: Location) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from convert_large.pipeline import SettingsError, dtypes
 from convert_large.pipeline.sizes import MIB
 from convert_large.stages.graph.signatures import Signature
+from convert_large.stages.storage import read_small
 from convert_large.stages.targets.base import Target
 
 _MAX_SIZE = 16 * MIB
@@ -55,11 +56,7 @@ class WebNN(Target):
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_SIZE + 1)
-        if len(content) > _MAX_SIZE:
-            raise ValueError("it is larger than 16 MiB")
-        limits = json.loads(content)
+        limits = json.loads(read_small(path, _MAX_SIZE, may_be_pipe=True))
     except OSError as error:
         raise SettingsError(
             f"--target must be onnx, onnxruntime[:provider] or a JSON file, but {path} cannot be "
