@@ -55,7 +55,7 @@ class Runner:
             await self._connect(packed)
         finally:
             for batch in self._in_flight:
-                self._pool.give_back(batch.buffer)
+                self._pool.give_back(batch.release())
         if self._bytes_read != _bytes_in(packed):
             await anyio.lowlevel.checkpoint_if_cancelled()
             raise StageError("a stage was cancelled from within, so chunks are missing.")
@@ -88,8 +88,8 @@ class Runner:
         """Buffers are taken in order, so a stage that waits for the next batch always gets it."""
         for number, (pieces, size) in enumerate(packed):
             start = perf_counter()
-            buffer = await self._pool.take(size)
-            self._in_flight.add(batch := Batch(number, pieces, buffer, perf_counter()))
+            batch = Batch(number, pieces, await self._pool.take(size), perf_counter())
+            self._in_flight.add(batch)
             self._span("Buffers", 0, "wait for memory", start)
             await outbox.send(batch)
         outbox.close()
@@ -120,6 +120,7 @@ class Runner:
                 now = self._span(stage.name, worker, activity, now, seen) if seen else now
                 self._time_at[stage.name] += now - turn_came_at
                 batch.ready_at = now
+                del seen  # An idle worker must not keep a buffer alive.
                 await outbox.send(batch)
                 now = self._span(stage.name, worker, "wait for room", now)
 
@@ -128,11 +129,11 @@ class Runner:
             if chunk.findings:
                 self._run.findings[chunk.tensor, chunk.start] = chunk.findings
         self._in_flight.remove(batch)
-        self._pool.give_back(batch.buffer)
         nbytes = sum(piece.nbytes for piece in batch.pieces)
         self._bytes_read += nbytes
         largest = max(batch.chunks, key=lambda chunk: chunk.stop - chunk.start).tensor
         file = largest.address.file if largest.address else None
+        self._pool.give_back(batch.release())
         self._run.emit(Advanced(self._run.plan.name, nbytes, largest.source_name, file))
 
     def _span(

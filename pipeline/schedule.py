@@ -44,6 +44,12 @@ class Batch:
         self.used += size
         return Chunk(tensor, start, stop, self.buffer[self.used - size : self.used])
 
+    def release(self) -> dtypes.Bytes:
+        """Give up the buffer and every view of it, so that the pool can free it."""
+        buffer = self.buffer
+        del self.buffer, self.chunks
+        return buffer
+
 
 class Schedule:
     """Chunk boundaries depend on the plan alone; the memory budget only affects the packing."""

@@ -5,15 +5,18 @@ import gc
 import signal
 import threading
 import time
+import weakref
 
+import numpy as np
 import psutil
 import pytest
 from blockbuster import blockbuster_ctx
 
 from convert_large import StageError, convert, convert_batch, convert_sync, verify
-from convert_large.pipeline import BufferPool, Pipeline, Span
+from convert_large.pipeline import BufferPool, Pipeline, Span, buffers
 from convert_large.stages import Clip, Loader, Split, Writer
 from tests import reference
+from tests.models import holding, save
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +125,29 @@ async def test_slow_consumer_holds_the_loader_back(source):
         assert 0 < sum(reads) <= 100_000
         total = sum([chunk.nbytes async for chunk in chunks])
     assert total > 1_500_000
+
+
+async def test_buffers_that_make_way_for_other_sizes_are_freed(tmp_path, out, monkeypatch):
+    class WholeTensors(Clip):
+        def plan(self, plan):
+            for tensor in plan.tensors:
+                tensor.multiple = tensor.size
+
+    made, allocate = [], buffers.aligned_buffer
+
+    def counted(size):
+        made.append((weakref.ref(buffer := allocate(size)), size))
+        deadline = time.monotonic() + 5  # A thread drops its arguments just after it answers.
+        while sum(size for ref, size in made if ref() is not None) > 250_000:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        return buffer
+
+    monkeypatch.setattr(buffers, "aligned_buffer", counted)
+    arrays = {f"w{i}": np.ones(1024 * (20 + i), np.float32) for i in range(30)}
+    loader = small_chunks(save(holding(arrays), tmp_path / "m.onnx"))
+    await Pipeline(loader, WholeTensors(), Split(), Writer(out), max_memory=250_000).run()
+    assert len(made) == len(arrays)
 
 
 async def test_slowest_stage_is_named(source, out):
