@@ -27,7 +27,7 @@ _QUICK_COPY = 256 * KIB  # Copying this much takes less time than a trip to a th
 async def apply(stage: Stage, batch: Batch, threads: Threads) -> list[Chunk]:
     """Run a stage's chunk half on a batch, and return the chunks that it saw."""
     if stage.phase is Phase.SOURCE:
-        _fill(batch)
+        batch.chunks = [batch.allocate(*piece) for piece in batch.pieces]
     wanted = [c for c in batch.chunks if c.tensor.is_seen_by(stage)]
     for chunk in wanted:
         if _is_replaced_by(stage, chunk.tensor):
@@ -35,6 +35,8 @@ async def apply(stage: Stage, batch: Batch, threads: Threads) -> list[Chunk]:
             chunk.outputs = tuple(batch.allocate(t, *_range_in(t, chunk)) for t in computed)
     if wanted:
         await process(stage, wanted, threads)
+    if stage.phase is Phase.SOURCE:
+        _copy_held(batch)  # After the read, so that a thread pays for a new buffer's page faults.
     batch.chunks = [new for chunk in batch.chunks for new in _successors(stage, chunk, batch)]
     return wanted
 
@@ -113,12 +115,10 @@ def _take(stage: Stage, chunk: Chunk, given: Chunk, result: object) -> None:
         assign(target, values)
 
 
-def _fill(batch: Batch) -> None:
-    for piece in batch.pieces:
-        chunk = batch.allocate(*piece)
-        if (held := piece.tensor.held) is not None:
+def _copy_held(batch: Batch) -> None:
+    for chunk in batch.chunks:
+        if (held := chunk.tensor.held) is not None:
             chunk.data[:] = np.frombuffer(held, np.uint8, chunk.nbytes, chunk.byte_start)
-        batch.chunks.append(chunk)
 
 
 def _range_in(child: Tensor, chunk: Chunk) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from convert_large.stages import checksums
 from convert_large.stages.loader.data_files import DataFiles
 from convert_large.stages.loader.in_memory import InMemory, MemoryModel
 from convert_large.stages.loader.model_file import ModelFile, check_model
-from convert_large.stages.storage import StrLocation, Url, locate
+from convert_large.stages.storage import QUEUE_DEPTH, StrLocation, Url, locate
 from convert_large.stages.storage.extents import Extent, SourceFile
 
 
@@ -28,7 +28,7 @@ class Loader(Source):
     external data lies.
     """
 
-    concurrency = 4
+    concurrency = QUEUE_DEPTH
     borrows = True
     reports_changes = True
 

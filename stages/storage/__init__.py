@@ -15,6 +15,9 @@ from convert_large.stages.storage.remote import RemoteInput, Url
 
 __all__ = ["Input", "Location", "Stamp", "Url"]
 
+QUEUE_DEPTH = 8
+"""Reads, or writes, at once. A disk may answer all together, and idle until the next ones come."""
+
 Location = Path | Url
 Input = InputFile | RemoteInput
 StrLocation = str | os.PathLike[str] | Url

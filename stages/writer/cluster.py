@@ -24,6 +24,7 @@ from convert_large.pipeline import (
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.threads import task_group
 from convert_large.stages.extras import import_extra
+from convert_large.stages.storage import QUEUE_DEPTH
 from convert_large.stages.writer.destination import Destination
 from convert_large.stages.writer.files import Files
 from convert_large.stages.writer.receipts import Drop
@@ -51,7 +52,7 @@ class _ShardSink(Sink):
     chunks: int
     aligned: bool
 
-    concurrency = 4
+    concurrency = QUEUE_DEPTH
     borrows = True
     reports_changes = True
     __hash__ = object.__hash__

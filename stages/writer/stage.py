@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from convert_large.pipeline import Chunk, OutputError, Plan, Run, SettingsError, Sink
 from convert_large.stages import names
-from convert_large.stages.storage import StrLocation, Url, locate
+from convert_large.stages.storage import QUEUE_DEPTH, StrLocation, Url, locate
 from convert_large.stages.writer import checks
 from convert_large.stages.writer.destination import Destination
 from convert_large.stages.writer.graph_file import GraphFile
@@ -37,7 +37,7 @@ class Writer(Sink):
         self._folder, self._cluster = locate(folder), cluster
         self._settings = overwrite, direct_io
         # In order, a remote output needs local room for only two shards.
-        self.concurrency = 1 if isinstance(self._folder, Url) else 4
+        self.concurrency = 1 if isinstance(self._folder, Url) else QUEUE_DEPTH
         self._destination: Destination | None = None
 
     def plan(self, plan: Plan) -> None:
