@@ -17,7 +17,7 @@ import numpy as np
 from convert_large.pipeline.dtypes import Array
 from convert_large.stages.narrowing import widened
 
-_BAND = 2**20  # Values per task: enough that threads rarely meet at the interpreter's lock.
+_BAND = 2**20  # Values per pass: enough that threads rarely meet at the interpreter's lock.
 # numpy pays for each run of neighbours that it reduces, so the quickest call depends on the length.
 _DOTTED = range(12, 257)  # einsum adds in a row, so longer sums would lose precision.
 _LONG = 64
@@ -118,7 +118,7 @@ def pool(
     result = np.empty((1, *pooling.shape)[-2:], "f8" if values.dtype == np.float64 else "f4")
     rows, columns = matrix.shape
     # Whole windows per task, so that no two tasks share a result.
-    tall = max(_BAND // max(columns, 1) // height, 1) * height
+    tall = max(_BAND * min(height, 2) // max(columns, 1) // height, 1) * height
     wide = max(columns, 1) if rows > 1 else max(_BAND // width, 1) * width
 
     def work(corner: tuple[int, int]) -> None:
@@ -141,9 +141,10 @@ def _fold_windows(fold: np.ufunc, lines: Array, window: int) -> Array:
     """Fold each `window` lines into one."""
     windows = lines.reshape(-1, window, lines.shape[1])
     folded: Array
-    if window == 2:
-        folded = fold(windows[:, 0], windows[:, 1])
-    elif lines.strides[0] > lines.itemsize:  # A window's values are no neighbours.
+    are_neighbours = lines.strides[0] <= lines.itemsize
+    if window <= (2 if are_neighbours else 4):  # `reduce` would begin with a copy.
+        folded = _fold_all(fold, *windows.swapaxes(0, 1))
+    elif not are_neighbours:
         folded = fold.reduce(windows, axis=1)
     elif fold is np.add and window in _DOTTED:
         folded = np.einsum("abc->ac", windows)
@@ -157,12 +158,18 @@ def _fold_runs(fold: np.ufunc, values: Array, length: int) -> Array:
     if length >= _LONG:
         return fold.reduceat(values, np.arange(0, values.size, length))
     # Only unbroken arrays get vector instructions. They win even though most results go unused.
+    if length == 3:
+        return _fold_all(fold, values[:-2], values[1:-1], values[2:])[::3]
     step = 1
     while length % (2 * step) == 0 and length // step > 4:
         values, step = fold(values[:-step], values[step:]), 2 * step
-    folded: Array = fold(values[::length], values[step::length])
-    for start in range(2 * step, length, step):
-        fold(folded, values[start::length], out=folded)
+    return _fold_all(fold, *(values[start::length] for start in range(0, length, step)))
+
+
+def _fold_all(fold: np.ufunc, *arrays: Array) -> Array:
+    folded: Array = fold(*arrays[:2])
+    for array in arrays[2:]:
+        fold(folded, array, out=folded)
     return folded
 
 
