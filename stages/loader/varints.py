@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from convert_large.stages.storage import Input
 from convert_large.stages.storage.extents import Extent, SourceFile
 
 _BLOCK = 256 * KIB
+# Decoding holds the interpreter's lock, so more threads would only multiply its temporary arrays.
+_decoding = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,8 @@ class Varints(Extent):
     @classmethod
     def read(cls, opened: Input, chunks: Iterable[tuple[Self, Chunk]]) -> None:
         for varints, chunk in chunks:
-            varints._read_chunk(opened, chunk)
+            with _decoding:
+                varints._read_chunk(opened, chunk)
 
     def _read_chunk(self, opened: Input, chunk: Chunk) -> None:
         tensor = chunk.tensor
