@@ -15,6 +15,7 @@ from convert_large.batch.side_files import CONFIG, copy_side_file
 from convert_large.batch.sources import Entry, find_entries
 from convert_large.blocking import blocking
 from convert_large.conversion import convert_one, shareable
+from convert_large.garbage import Collector
 from convert_large.options import Options
 from convert_large.pipeline import (
     ConversionError,
@@ -114,11 +115,12 @@ class _Batch:
 
     async def _convert(self, entries: list[Entry], listeners: list[Listener]) -> list[BatchItem]:
         items: dict[int, BatchItem] = {}
-        remaining = enumerate(entries)
+        remaining, garbage = enumerate(entries), Collector()
 
         async def work() -> None:
             for index, entry in remaining:
                 items[index] = await self._convert_entry(entry, listeners)
+                await self._resources.threads.run(garbage.collect)
 
         for listener in listeners:
             for entry in entries:

@@ -1,11 +1,15 @@
 """The command line."""
 
+import ctypes
 import gc
 import os
 import sys
+from contextlib import suppress
 from io import TextIOWrapper
 
 from convert_large.cli.arguments import parse
+
+_M_ARENA_MAX = -8
 
 
 def main() -> None:
@@ -20,9 +24,17 @@ def main() -> None:
         from convert_large.cli.commands import run
     except KeyboardInterrupt:
         sys.exit(130)
+    _share_one_heap()
     gc.freeze()
-    gc.set_threshold(100_000)  # Planning a large graph makes millions of objects that all live on.
+    gc.set_threshold(100_000, 1000)  # Planning makes millions of objects that all live on.
     gc.enable()
     code = run(arguments)
     gc.freeze()
     sys.exit(code)
+
+
+def _share_one_heap() -> None:
+    """glibc gives threads heaps of their own, and each keeps what was freed in it."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # musl has no such call.
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -10,6 +10,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from convert_large.blocking import blocking
+from convert_large.garbage import Collector
 from convert_large.inspection.result import Inspection, summarise
 from convert_large.options import Options
 from convert_large.pipeline import ConversionError, Pipeline, Plan, Sink
@@ -49,9 +50,12 @@ async def inspect(
             loader, statistics, max_memory=max_memory, workers=workers, listeners=listeners
         )
         await (pipeline.run() if values else pipeline.dry_run())
-        sizes = {dtype: await _converted_size(loader, dtype) for dtype in DTYPES}
         assert loader.first
+        sizes, garbage = {}, Collector()
         with Threads() as threads:
+            for dtype in DTYPES:
+                await threads.run(garbage.collect)
+                sizes[dtype] = await _converted_size(loader, dtype)
             result = await threads.run(summarise, loader.first, statistics.figures, sizes)
             if html is not None:
                 from convert_large.inspection.page import write_page  # It loads jinja2.

@@ -2,13 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from convert_large import SettingsError, convert_batch
-from tests import reference
-from tests.models import contents, layered, save
+from tests import processes, reference
+from tests.models import contents, layered, model_of, node, save
 
 CONFIG = {"model_type": "t5", "transformers.js_config": {"kv_cache_dtype": "float16"}}
 
@@ -161,3 +162,17 @@ async def test_doubtful_lists_are_refused_with_the_cause(tmp_path, out, monkeypa
         Path("lists/all.txt").write_text("m.onnx", encoding)
         with pytest.raises(SettingsError, match=cause):
             await convert_batch([], out, from_file="lists/all.txt")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="measures with getrusage")
+def test_memory_does_not_grow_with_the_number_of_models(tmp_path):
+    names = ["x", *(f"v{i}" for i in range(4000)), "y"]
+    model = model_of([node("Relu", [a], [b]) for a, b in pairwise(names)])
+
+    def peak(count):
+        for index in range(count):
+            save(model, tmp_path / str(count) / f"{index}.onnx", external=False)
+        folders = tmp_path / str(count), tmp_path / f"out{count}"
+        return processes.peak_mib(*processes.COMMAND, "batch", *folders, "--dtype", "fp16")
+
+    assert peak(18) < peak(4) + 30
