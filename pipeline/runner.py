@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, nullcontext
 from time import perf_counter
 
 import anyio
@@ -27,6 +27,8 @@ Inbox = MemoryObjectReceiveStream[Batch]
 Outbox = MemoryObjectSendStream[Batch]
 
 _QUEUE_LENGTH, _MOST_WORKERS = 2, 8
+# With this many chunks to a batch, threads lose more at the interpreter's lock than they gain.
+_CROWD = 256
 _ACTIVITIES = {Phase.SOURCE: "read", Phase.SINK: "write"}
 
 
@@ -38,6 +40,7 @@ class Runner:
     def __init__(self, run: Run, pool: BufferPool, workers: int | None) -> None:
         self._run, self._pool, self._workers = run, pool, workers
         self._in_flight: set[Batch] = set()
+        self._turn = anyio.Lock()
         self._bytes_read = 0
         self._time_at: dict[str, float] = defaultdict(float)
 
@@ -115,7 +118,9 @@ class Runner:
         async with aclosing(_receive(inbox, in_order=stage.concurrency == 1)) as batches:
             async for batch, turn_came_at in batches:
                 now = self._span(stage.name, worker, "wait for input", now)
-                seen = await apply(stage, batch, threads)
+                takes_turns = stage.takes_turns and len(batch.pieces) >= _CROWD
+                async with self._turn if takes_turns else nullcontext():
+                    seen = await apply(stage, batch, threads)
                 activity = _ACTIVITIES.get(stage.phase, "compute")
                 now = self._span(stage.name, worker, activity, now, seen) if seen else now
                 self._time_at[stage.name] += now - turn_came_at

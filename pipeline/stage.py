@@ -37,6 +37,8 @@ class Stage:
     """The bytes of temporary arrays that each of its workers needs."""
     borrows = False
     """Whether it works in the pooled buffers, sparing two copies. It must then keep no array."""
+    takes_turns = False
+    """Whether it waits for nothing but a local disk, so that other such stages may wait for it."""
     edits_graph = True
     """Whether `plan` may edit `plan.model`. False spares a walk over the graph."""
     identity: Any = None

@@ -15,6 +15,7 @@ class Clip(Stage):
 
     concurrency = None
     borrows = True
+    takes_turns = True
     reports_changes = True
     edits_graph = False
 

@@ -37,6 +37,7 @@ class Cast(Stage):
 
     concurrency = None
     borrows = True
+    takes_turns = True
     scratch = 6 * MIB
 
     def __init__(

@@ -50,6 +50,7 @@ class Loader(Source):
         if base_dir is not None and isinstance(self._source, Path | Url):
             raise SettingsError("base_dir is for a ModelProto; a file's data lies beside it.")
         self._files: list[SourceFile] = []
+        self.takes_turns = not isinstance(self._base_dir or self._source, Url)
         if isinstance(self._source, Url):
             self.concurrency = 11  # Hides the wait for each reply.
 

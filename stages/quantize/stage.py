@@ -30,6 +30,7 @@ class Quantize(Stage):
 
     concurrency = None
     borrows = True
+    takes_turns = True
     scratch = 16 * MIB
 
     def __init__(

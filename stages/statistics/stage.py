@@ -25,6 +25,7 @@ class Statistics(Sink):
 
     concurrency = None
     borrows = True
+    takes_turns = True
     scratch = 12 * MIB
 
     def __init__(self, pictures: int = 0) -> None:

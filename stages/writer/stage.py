@@ -38,6 +38,7 @@ class Writer(Sink):
         self._settings = overwrite, direct_io
         # In order, a remote output needs local room for only two shards.
         self.concurrency = 1 if isinstance(self._folder, Url) else QUEUE_DEPTH
+        self.takes_turns = not isinstance(self._folder, Url)
         self._destination: Destination | None = None
 
     def plan(self, plan: Plan) -> None:

@@ -13,7 +13,7 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 from convert_large import StageError, convert, convert_batch, convert_sync, verify
-from convert_large.pipeline import BufferPool, Pipeline, Span, buffers
+from convert_large.pipeline import BufferPool, Pipeline, Span, Stage, buffers
 from convert_large.stages import Clip, Loader, Split, Writer
 from tests import reference
 from tests.models import holding, save
@@ -202,3 +202,31 @@ async def test_event_loop_is_never_blocked(source, tmp_path):
         assert (await verify(tmp_path / "c")).ok
         async with Pipeline(Loader(source), Clip()).stream() as chunks:
             assert [chunk async for chunk in chunks]
+
+
+@pytest.mark.parametrize(
+    ("count", "takes_turns", "overlaps"),
+    [(700, True, False), (700, False, True), (3, True, True)],
+)
+async def test_crowded_batches_take_turns_in_stages_that_agree(
+    count, takes_turns, overlaps, tmp_path
+):
+    busy, met = threading.Lock(), threading.Event()
+
+    class Slow(Stage):
+        concurrency, borrows = 2, True
+
+        def process_batch(self, chunks):
+            if busy.acquire(blocking=False):
+                met.wait(10 if overlaps else 0.05)
+                busy.release()
+            else:
+                met.set()
+
+    Slow.takes_turns = takes_turns
+    arrays = {f"w{i}": np.ones(1000 if count > 3 else 500_000, np.float32) for i in range(count)}
+    loader = Loader(
+        save(holding(arrays), tmp_path / "m.onnx"), chunk_size="2800KiB"
+    )  # Two batches.
+    await Pipeline(loader, Slow()).run()
+    assert met.is_set() == overlaps
