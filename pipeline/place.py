@@ -47,10 +47,10 @@ class Place:
         if self.floats is not None:
             scalar = self.floats.type == AttributeProto.FLOAT
             return TensorProto.FLOAT, () if scalar else (len(self.floats.floats),)
-        data_type, shape = self.proto.data_type, tuple(self.proto.dims)
+        data_type, shape = self.proto.data_type, tuple(self.proto.dims[:])
         if data_type not in dtypes.NUMERIC_TYPES and data_type != TensorProto.STRING:
             raise self.error(f"has the unknown element type {data_type}; a newer onnx may know it")
-        if len(shape) > 64 or min(shape, default=0) < 0 or math.prod(shape) > _MAX_VALUES:
+        if len(shape) > 64 or min((0, *shape)) < 0 or math.prod(shape) > _MAX_VALUES:
             raise self.error(f"has the impossible shape {list(shape[:65])}")
         if self.proto.HasField("segment"):
             raise self.error("is stored in segments, which no runtime reads")

@@ -188,7 +188,10 @@ def _follows(tensor: Tensor, parent: Tensor) -> bool:
 
 
 def _entry(place: Place, key: str) -> str:
-    return next((entry.value for entry in place.proto.external_data if entry.key == key), "")
+    for entry in place.proto.external_data[:]:  # protobuf slices quicker than it iterates.
+        if entry.key == key:
+            return entry.value
+    return ""
 
 
 def _remove_handle(place: Place) -> None:

@@ -132,7 +132,7 @@ class Walk:
             scope.definitions[output] = node
         if callee:
             callee.callers.append(node)
-        for attribute in proto.attribute:
+        for attribute in proto.attribute[:]:  # protobuf slices quicker than it iterates.
             self._visit_attribute(attribute, node)
 
     def _visit_attribute(self, attribute: AttributeProto, node: Node) -> None:

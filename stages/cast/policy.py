@@ -49,6 +49,7 @@ class Policy:
         self._flow, self._wishes, self._target = flow, wishes, target
         self._half, self._types = wishes.half, flow.graph.types
         self.typing = Typing()
+        self._known_variables: dict[Step, frozenset[str]] = {}
         self._type_boundary()
         main = flow.graph.main
         features: list[Value] = [(main, info.name) for info in body(main).input]
@@ -84,7 +85,7 @@ class Policy:
 
         def converts(role: str, name: str) -> bool:
             chosen = wishes.convert_io.match(name) and not wishes.keep.names.match(name)
-            if chosen and not (self._target.takes(role, self._half) and self._can_store()):
+            if chosen and not (self._target.takes(role, self._half) and self._can_store):
                 raise SettingsError(
                     f"the target {self._target.name} cannot take this type for {name!r}."
                 )
@@ -135,11 +136,13 @@ class Policy:
 
     def _variables(self, step: Step) -> frozenset[str]:
         """Return the type variables that would change, or none if a result could not follow."""
-        assert step.signature
-        fixed = self._fixed_variables(step)
-        inputs = {step.signature.input(operand.slot) for operand in step.inputs} - fixed
-        outputs = {variable for variable, _ in self._results(step)}
-        return frozenset(inputs) if outputs <= inputs else frozenset()
+        if step not in self._known_variables:
+            assert step.signature
+            fixed = self._fixed_variables(step)
+            inputs = {step.signature.input(operand.slot) for operand in step.inputs} - fixed
+            outputs = {variable for variable, _ in self._results(step)}
+            self._known_variables[step] = frozenset(inputs if outputs <= inputs else ())
+        return self._known_variables[step]
 
     def _fixed_variables(self, step: Step) -> set[str]:
         assert step.signature
@@ -158,11 +161,12 @@ class Policy:
     def _is_supported(self, step: Step) -> bool:
         if not step.signature:
             return True
-        return self._can_store() and (
+        return self._can_store and (
             self._wishes.weights_only
             or self._target.supports(step.signature, self._variables(step), self._half)
         )
 
+    @cached_property
     def _can_store(self) -> bool:
         cast = signature("", "Cast", self._flow.graph.opsets.get("", USUAL_OPSET))
         return (
@@ -240,8 +244,8 @@ class Policy:
         )
 
     def _nothing_convertible(self) -> SettingsError:
-        ops = ", ".join(sorted({step.op for step in self.refused})) if self._can_store() else "Cast"
-        advice = ", or --weights-only" if self._can_store() else ", or export with a later opset"
+        ops = ", ".join(sorted({step.op for step in self.refused})) if self._can_store else "Cast"
+        advice = ", or --weights-only" if self._can_store else ", or export with a later opset"
         return SettingsError(
             f"the target {self._target.name} leaves no weight convertible: it cannot run {ops} "
             f"in this type at opset {self._flow.graph.opsets.get('')}. "

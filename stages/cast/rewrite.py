@@ -34,7 +34,7 @@ class Rewrite:
         """The name of a value in each type that it is made or stored in."""
         self._casts: dict[tuple[Scope, Value, int], str] = {}
         self._factors: dict[tuple[Scope, float], str] = {}
-        self._output_names: dict[tuple[Value, int], str] = {}
+        self._output_names: dict[Value, dict[int, str]] = {}
         self._storage = self._choose_storage()
 
     def changes_anything(self) -> bool:
@@ -50,7 +50,7 @@ class Rewrite:
         main = self._graph.main
         for operand in self._outputs(main):
             name = main.outputs[operand.slot]
-            self._output_names.setdefault((operand.value, self._wanted(operand)), name)
+            self._output_names.setdefault(operand.value, {}).setdefault(self._wanted(operand), name)
         for value, stored in self._storage.items():
             self._store(value, stored)
         self._rewrite(main)
@@ -187,8 +187,8 @@ class Rewrite:
                 self._retype(Place(attribute.t, node.outputs[0]), data_type)
 
     def _is_output_in_other_type(self, value: Value, data_type: int) -> bool:
-        others = (other for other in _SUFFIXES if other != data_type)
-        return any(self._output_names.get((value, other)) == value[1] for other in others)
+        names = self._output_names.get(value)
+        return names is not None and any(n == value[1] for t, n in names.items() if t != data_type)
 
     def _versions_of(self, value: Value) -> dict[int, str]:
         source = self._graph.types[value]
@@ -211,8 +211,9 @@ class Rewrite:
         return name
 
     def _name_for(self, value: Value, data_type: int, scope: Scope | None = None) -> str:
-        if (scope or value[0]) is self._graph.main and (value, data_type) in self._output_names:
-            return self._output_names[value, data_type]
+        names = self._output_names.get(value, {})
+        if (scope or value[0]) is self._graph.main and data_type in names:
+            return names[data_type]
         return self._editor.fresh_name(f"{value[1]}_{_SUFFIXES[data_type]}")
 
     # Both Muls are float32, outside the Casts. Inside, onnxruntime would fuse them away.

@@ -6,8 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
-from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Scope, Value
 from convert_large.stages.graph import operators
 from convert_large.stages.graph.signatures import BFLOAT16, FLOAT, FLOAT16, Signature
@@ -58,6 +58,7 @@ class Flow:
         """For constants, and for values that only rearrange one."""
         self.maker: dict[Value, Step] = {}
         self.readers: dict[Value, list[Step]] = defaultdict(list)
+        self._containers = {v for v, kind in graph.types.items() if isinstance(kind, bytes)}
         self._visit(graph.main)
 
     def source_of(self, value: Value) -> Value:
@@ -66,13 +67,10 @@ class Flow:
     def is_float(self, value: Value) -> bool:
         return self.graph.types.get(value) in FLOATS
 
-    def constant(self, value: Value) -> Place | None:
-        behind = self.constant_behind.get(value)
-        return self.graph.constants[behind] if behind else None
-
     def count(self, value: Value) -> int:
         """Return how many values the constant behind a value holds, or 0."""
-        return math.prod(place.describe()[1]) if (place := self.constant(value)) else 0
+        behind = self.constant_behind.get(value)
+        return math.prod(self.graph.shapes[behind]) if behind else 0
 
     def variables(self, step: Step) -> list[Operand]:
         return [operand for operand in step.inputs if operand.value not in self.constant_behind]
@@ -134,7 +132,7 @@ class Flow:
                 self._add_node(node)
 
     def _add_node(self, node: Node) -> None:
-        types, signature = self.graph.types, self.graph.signatures[node]
+        signature = self.graph.signatures[node]
         is_cast = node.op in ("Cast", "CastLike") and bool(signature and node.inputs)
         uses = [(node, slot) for slot in range(len(node.inputs))]
         made = [(node.scope, name) for name in node.outputs if name]
@@ -142,7 +140,7 @@ class Flow:
         if is_cast and step.inputs and step.outputs:
             self.aliases[step.outputs[0]] = step.inputs[0].value
             return
-        touched = [*made, *(node.scope.resolve(name) for name in node.inputs if name)]
+        touched = chain(made, map(node.scope.resolve, filter(None, node.inputs)))
         step.signature = signature
         step.frozen = (
             signature is None
@@ -151,7 +149,7 @@ class Flow:
             or node.op == "BitCast"
             or signature.domain == "ai.onnx.ml"
             or (is_cast and self.graph.type_of(node.scope, node.inputs[0]) is None)
-            or any(isinstance(types.get(value), bytes) for value in touched)
+            or (bool(self._containers) and not self._containers.isdisjoint(touched))
         )
         self._classify(step)
         self._add(step)
@@ -169,8 +167,7 @@ class Flow:
             self.constant_behind.update(dict.fromkeys(step.outputs, self.constant_behind[first]))
 
     def _is_matrix(self, value: Value) -> bool:
-        place = self.graph.constants[value]
-        return sum(size > 1 for size in place.describe()[1]) > 1
+        return sum(size > 1 for size in self.graph.shapes[value]) > 1
 
     def _link(self, node: Node) -> None:
         def link(op: str, uses: list[Use], made: list[Value]) -> None:

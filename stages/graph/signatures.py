@@ -55,10 +55,10 @@ class Signature:
     schema: defs.OpSchema | None = None
 
     def input(self, slot: int) -> str:
-        return self.inputs[min(slot, len(self.inputs) - 1)] if self.inputs else ""
+        return self.inputs[slot if slot < len(self.inputs) else -1] if self.inputs else ""
 
     def output(self, slot: int) -> str:
-        return self.outputs[min(slot, len(self.outputs) - 1)] if self.outputs else ""
+        return self.outputs[slot if slot < len(self.outputs) else -1] if self.outputs else ""
 
     def allows(self, variable: str, data_type: int) -> bool:
         return type_name(data_type) in self.allowed.get(variable, ())

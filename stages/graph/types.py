@@ -48,10 +48,13 @@ class TypedGraph:
         self.constants: dict[Value, Place] = {}
         self.places: dict[Value, Place] = {}
         """The constants, and what each ConstantOfShape fills its result with."""
+        self.shapes: dict[Value, tuple[int, ...]] = {}
+        """Of those places."""
         for place, value in self.walk.places:
             if value and isinstance(value[1], str):
                 maker = value[0].definitions[value[1]]
-                self.types[value], self.places[value] = place.describe()[0], place
+                self.types[value], self.shapes[value] = place.describe()
+                self.places[value] = place
                 if not isinstance(maker, Node) or maker.op == "Constant":
                     self.constants[value] = place
         self._inferred: dict[object, list[Type | None]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from convert_large.pipeline import ModelError, Tensor
 from convert_large.pipeline.plan import wrong_size
@@ -13,6 +13,8 @@ from convert_large.stages.loader.impostors import refuse_lfs_pointer
 from convert_large.stages.storage import Location
 from convert_large.stages.storage.boundary import Boundary
 from convert_large.stages.storage.extents import Extent, SourceFile
+
+_ROOTED = re.compile(r"(.:)?[/\\]")  # On any system.
 
 
 class DataFiles:
@@ -28,7 +30,7 @@ class DataFiles:
         return list(self._by_location.values())
 
     def locate(self, tensor: Tensor) -> Extent:
-        entries = {entry.key: entry.value for entry in tensor.place.proto.external_data}
+        entries = {entry.key: entry.value for entry in tensor.place.proto.external_data[:]}
         location = entries.get("location")
         if not location or not isinstance(location, str) or "\0" in location:
             raise tensor.place.error("is stored in a data file, but has no valid location")
@@ -56,7 +58,7 @@ class DataFiles:
         path = self._folder / location
         climbs = os.path.normpath(location).split(os.sep)[0] == os.pardir
         leaves = self._boundary and isinstance(path, Path) and path not in self._boundary
-        if climbs or leaves or PureWindowsPath(location).root or "://" in location:
+        if climbs or leaves or _ROOTED.match(location) or "://" in location:
             raise tensor.place.error(
                 f"is stored in {location!r}, which leads outside the model's folder. That could "
                 "copy a private file into the output, so put the file itself beside the model"

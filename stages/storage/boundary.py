@@ -1,7 +1,9 @@
 """Which files belong to a model's folder. A downloaded link may lead to any private file."""
 
 import os
+import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 _MAX_LINKS = 40
@@ -14,9 +16,24 @@ class Boundary:
     def __init__(self, folder: Path, models: Iterable[Path]) -> None:
         roots = {folder, *(store for model in models for store in _hub_stores(model))}
         self._prefixes = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+        self._folders: dict[str, bool] = {}
 
     def __contains__(self, path: Path) -> bool:
+        if not _is_plain_file(path):
+            return self._holds(path)
+        folder = os.path.dirname(path)  # Resolved once, as a model may have a file per tensor.
+        if folder not in self._folders:
+            self._folders[folder] = self._holds(folder)
+        return self._folders[folder]
+
+    def _holds(self, path: Path | str) -> bool:
         return os.path.join(os.path.realpath(path), "").startswith(self._prefixes)
+
+
+def _is_plain_file(path: Path) -> bool:
+    with suppress(OSError):
+        return stat.S_ISREG(os.lstat(path).st_mode)
+    return False
 
 
 def _hub_stores(path: Path) -> list[Path]:

@@ -98,7 +98,7 @@ class Destination(ABC):
     def chunks_left(self) -> dict[str, int]:
         """Return how many chunks each unfinished shard lacks."""
         counts = {
-            name: sum(key not in self.run.done for key, _ in self.layout.chunks(name))
+            name: sum(key not in self.run.done for key in self.layout.keys(name))
             for name in self.run.plan.shards
         }
         return {name: count for name, count in counts.items() if count}

@@ -22,6 +22,10 @@ class Layout:
     def __init__(self, run: Run, graph: GraphFile) -> None:
         self._run, self._graph = run, graph
         self.sizes = {graph.name: graph.size, **run.plan.shards}
+        self._chunk_bytes = {
+            tensor: dtypes.byte_count(tensor.data_type, run.schedule.chunk_length(tensor))
+            for tensor in run.plan.tensors
+        }
         self.tensors: dict[str, list[Tensor]] = {name: [] for name in self.sizes}
         for tensor in run.plan.tensors:
             if tensor.address:
@@ -38,12 +42,15 @@ class Layout:
     def chunks(self, file: str) -> Iterator[tuple[ChunkKey, range]]:
         """Yield each chunk in a file, with the bytes that it takes there."""
         for tensor in self.tensors[file]:
-            spans = checksums.cut(_span(tensor), self._chunk_bytes(tensor))
+            spans = checksums.cut(_span(tensor), self._chunk_bytes[tensor])
             yield from zip(self._keys(tensor), spans, strict=True)
+
+    def keys(self, file: str) -> Iterator[ChunkKey]:
+        return (key for tensor in self.tensors[file] for key in self._keys(tensor))
 
     def is_page_aligned(self, file: str) -> bool:
         return file != self._graph.name and all(
-            self._chunk_bytes(tensor) % PAGE == 0 or self._chunk_bytes(tensor) >= tensor.nbytes
+            self._chunk_bytes[tensor] % PAGE == 0 or self._chunk_bytes[tensor] >= tensor.nbytes
             for tensor in self.tensors[file]
         )
 
@@ -53,10 +60,10 @@ class Layout:
                 tensor.name,
                 _span(tensor).start,
                 tensor.nbytes,
-                self._chunk_bytes(tensor),
+                self._chunk_bytes[tensor],
                 checksums.combine(
                     records[Address(file, start)].hash
-                    for start in _span(tensor)[:: self._chunk_bytes(tensor)]
+                    for start in _span(tensor)[:: self._chunk_bytes[tensor]]
                 ),
             )
             for tensor in self.tensors[file]
@@ -72,9 +79,6 @@ class Layout:
         length = self._run.schedule.chunk_length(tensor)
         return ((tensor, start) for start in range(0, tensor.size, length))
 
-    def _chunk_bytes(self, tensor: Tensor) -> int:
-        return dtypes.byte_count(tensor.data_type, self._run.schedule.chunk_length(tensor))
-
     def _graph_checksum(self) -> str:
         return checksums.combine(
             checksums.hash_piece(memoryview(part)[span.start : span.stop])
@@ -84,7 +88,7 @@ class Layout:
 
     def _fingerprint(self) -> str:
         """Cover the plan too, so that a version which plans differently never resumes this one."""
-        chunking = [(self._chunk_bytes(t), t.recipe()) for t in self._run.plan.tensors]
+        chunking = [(size, tensor.recipe()) for tensor, size in self._chunk_bytes.items()]
         facts = [self.settings, self._graph.name, self._graph_checksum(), chunking]
         return checksums.hash_piece(json.dumps(facts, sort_keys=True).encode())
 
