@@ -122,6 +122,23 @@ async def test_linked_model_does_not_open_the_door_to_other_folders(tmp_path, ou
         await convert(source, out)
 
 
+@pytest.mark.parametrize(
+    "location", ["link/secret", "link/../private/secret", "C:/secret", "\\\\host\\share\\secret"]
+)
+async def test_plain_file_behind_a_linked_folder_or_a_drive_is_outside(location, tmp_path, out):
+    model = holding({"inside": np.ones(4, np.uint8), "outside": np.ones(4, np.uint8)})
+    for tensor, name in zip(model.graph.initializer, ["data", location], strict=True):
+        onnx.external_data_helper.set_external_data(tensor, name)
+        tensor.ClearField("raw_data")
+    for path in (tmp_path / "model/data", tmp_path / "private/secret"):
+        path.parent.mkdir()
+        path.write_bytes(b"1234")
+    (tmp_path / "model/link").symlink_to(tmp_path / "private")
+    (source := tmp_path / "model/m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match=r"'outside' is stored in .* leads outside"):
+        await convert(source, out)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="named pipes")
 async def test_pipe_for_a_data_file_is_refused_rather_than_waited_for(source, out):
     (data := source.with_name("model.onnx.data")).unlink()
