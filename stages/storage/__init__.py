@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import re
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,14 +47,14 @@ def open_input(location: Location, size: int, *, direct_io: bool = True) -> Inpu
 def read_small(location: Location, limit: int, *, may_be_pipe: bool = False) -> bytes:
     """Return a whole file, or raise OSError. A pipe can hang, so only a user may name one."""
     too_large = OSError(errno.EFBIG, f"it is larger than {limit // MIB} MiB")
+    if stamp_of(location).size > limit:
+        raise too_large
     if isinstance(location, Url):
-        if location.stamp().size > limit:
-            raise too_large
         return location.read_bytes()
-    if not may_be_pipe and not stat.S_ISREG(location.stat().st_mode):
+    if not may_be_pipe and not location.is_file():
         raise OSError(errno.EINVAL, "it is no regular file")
     with location.open("rb") as file:
-        content = file.read(limit + 1)
+        content = file.read(limit + 1)  # A pipe has no size.
     if len(content) > limit:
         raise too_large
     return content
