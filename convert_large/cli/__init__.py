@@ -1,6 +1,5 @@
 """The command line."""
 
-import ctypes
 import gc
 import os
 import sys
@@ -35,6 +34,8 @@ def main() -> None:
 
 def _share_one_heap() -> None:
     """glibc gives threads heaps of their own, and each keeps what was freed in it."""
+    import ctypes  # Not at the top, where --help would pay for it.
+
     if sys.platform == "linux":
         with suppress(AttributeError):  # musl has no such call.
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
