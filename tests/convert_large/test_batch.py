@@ -140,7 +140,7 @@ async def test_lists_as_people_save_them(text, tmp_path, out, monkeypatch):
 def test_a_listed_name_that_the_locale_cannot_spell_is_refused_with_the_cause(tmp_path, out):
     (tmp_path / "list.txt").write_text("é.onnx", "utf-8")
     result = subprocess.run(
-        [sys.executable, "-m", "convert_large", "batch", "--from-file", tmp_path / "list.txt", out],
+        [*processes.COMMAND, "batch", "--from-file", tmp_path / "list.txt", out],
         env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
         capture_output=True,
         check=False,

@@ -225,8 +225,7 @@ async def test_crowded_batches_take_turns_in_stages_that_agree(
 
     Slow.takes_turns = takes_turns
     arrays = {f"w{i}": np.ones(1000 if count > 3 else 500_000, np.float32) for i in range(count)}
-    loader = Loader(
-        save(holding(arrays), tmp_path / "m.onnx"), chunk_size="2800KiB"
-    )  # Two batches.
+    source = save(holding(arrays), tmp_path / "m.onnx")
+    loader = Loader(source, chunk_size="2800KiB")  # Two batches.
     await Pipeline(loader, Slow()).run()
     assert met.is_set() == overlaps
