@@ -10,7 +10,6 @@ import time
 import traceback
 import uuid
 
-import fsspec
 import onnx
 import pytest
 from distributed import Client, LocalCluster
@@ -33,19 +32,11 @@ from tests import processes, reference
 from tests.cases import write_case
 from tests.cases.building import relocate
 from tests.models import contents, layered, save
-from tests.servers import http_server, s3_server
+from tests.servers import http_server
 
 # The libraries leave their connection pools to the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHARDS = {"max_shard_size": "600kB"}
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as environment, pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        yield fsspec.filesystem("s3", use_listings_cache=False)
 
 
 @pytest.fixture
