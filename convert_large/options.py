@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
 
 def option(default: T, group: str, help: str, **flag: Any) -> T:
-    """Declare a field. `flag` holds further arguments for argparse."""
+    """Declare a field. `flag` holds further arguments for argparse, or the help of `--x-all`."""
     return field(default=default, metadata={"group": group, "flag": {"help": help, **flag}})
 
 
@@ -17,7 +17,12 @@ def option(default: T, group: str, help: str, **flag: Any) -> T:
 class Options:
     """Sizes are bytes, or text such as "5GB". None leaves the default to the stage."""
 
-    clip: bool = option(True, "values", "do not clip finite float32 values to ±65504")
+    clip: bool | Literal["all"] = option(
+        True,
+        "values",
+        "do not clip masks and stray weights to ±65504",
+        all="clip every float32 constant that is not part of a formula",
+    )
     keep: str | Sequence[str] = option(
         (),
         "values",

@@ -27,7 +27,7 @@ def _value_stages(options: Options, peaks: Mapping[str, float] | None) -> Iterat
     if options.drop_qdq:
         yield stages.DropQDQ(**shared)
     if options.dtype is None and options.clip:
-        yield stages.Clip(options.keep)
+        yield stages.Clip(options.keep, everything=options.clip == "all")
     # Cast comes first, so that its rules see plain products.
     if half := options.dtype if options.dtype in HALF_TYPES else options.compute:
         yield stages.Cast(
@@ -49,6 +49,10 @@ def _check(options: Options) -> None:
     for name, choices in (("dtype", DTYPES), ("compute", HALF_TYPES)):
         if (value := getattr(options, name)) not in (None, *choices):
             raise SettingsError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
+    if options.clip not in (True, False, "all"):
+        raise SettingsError(f'clip must be True, False or "all", not {options.clip!r}.')
+    if options.clip == "all" and options.dtype:
+        raise SettingsError("--clip-all has no use with --dtype, which takes clipping's place.")
     is_half, is_integer = options.dtype in HALF_TYPES, options.dtype in INTEGER_TYPES
     for names, allowed, problem in [
         ("weights_only", is_half, "needs --dtype fp16 or bf16"),

@@ -16,6 +16,31 @@ _MAX_VALUES = 2**63 - 1
 _F_TAG, _FLOATS_TAG = 2 << 3 | 5, 7 << 3 | 5
 
 
+@dataclass(frozen=True, slots=True)
+class Role:
+    """What a constant is for, as far as that says which of its values may change."""
+
+    use: str
+    """The use that allows the least, in words."""
+    is_weight: bool = False
+    mask_below: float = -math.inf
+    mask_above: float = math.inf
+    """From these bounds on, its values only stand for infinity."""
+
+    def masks(self, values: dtypes.Array) -> dtypes.Array:
+        return (values <= self.mask_below) | (values >= self.mask_above)
+
+    def __and__(self, other: Role) -> Role:
+        """Return the role of a constant that has both."""
+        stricter = min(self, other, key=lambda r: (r.is_weight, r.mask_below, -r.mask_above))
+        return Role(
+            stricter.use,
+            self.is_weight and other.is_weight,
+            min(self.mask_below, other.mask_below),
+            max(self.mask_above, other.mask_above),
+        )
+
+
 @dataclass(eq=False, slots=True)
 class Place:
     """Tensors are identified by place, since their names repeat or are empty."""
@@ -32,6 +57,8 @@ class Place:
     """The use that makes it part of a formula or a shape, such as "Pow input 0"."""
     floats: AttributeProto | None = None
     """A Constant's `value_float(s)`, which holds the values; `proto` then stays empty."""
+    role: Role | None = None
+    """Set by the stages that go by it."""
 
     def __post_init__(self) -> None:
         # protobuf hands out bytes for a string field that is not valid UTF-8.
@@ -84,6 +111,14 @@ class Place:
         records[:, 1:] = np.frombuffer(raw, np.uint8).reshape(-1, 4)
         self.floats.ClearField("floats")
         self.floats.MergeFromString(records.tobytes())
+
+    def keeps_size_when_written(self, current: bytes) -> bool:
+        """Say whether `write` leaves the graph as long as it is. There are many ways to spell."""
+        message = self.proto if self.floats is None else self.floats
+        (copy := type(message)()).CopyFrom(message)  # type: ignore[arg-type]
+        trial = Place(copy, "") if isinstance(copy, TensorProto) else Place.of_floats(copy, "")
+        trial.write(current)
+        return copy.ByteSize() == message.ByteSize()
 
     def refer_to(self, location: str, offset: int, length: int) -> None:
         """Make the graph point to values in a data file."""

@@ -47,6 +47,8 @@ class Plan:
         self.findings: list[Finding] = []
         """What planning alone has to report, such as tensors that a stage skips."""
         self.fetch: Callable[[Tensor], dtypes.Array] | None = None
+        self.walk = Walk(self.model)
+        """The index from which `tensors` were found. It is dropped once the plan is made."""
         self._before: list[Tensor] = []
         if model is not None:
             self.load(model, name)
@@ -64,7 +66,7 @@ class Plan:
         """
         self.model, self.name = model, name
         self.tensors = []
-        for tensor in _describe(model):
+        for tensor in self._describe():
             tensor.origin = locate(tensor)
             if tensor.origin is None:
                 tensor.held = _held_values(tensor)
@@ -127,7 +129,7 @@ class Plan:
             tensor.place.proto.external_data.add(key=_HANDLE, value=str(index))
         yield
         self.tensors = []
-        for tensor in _describe(self.model):
+        for tensor in self._describe():
             parent = self.tensor_at(tensor.place)
             part = _entry(tensor.place, _PART)
             tensor.part = Part(*json.loads(part)) if part else None
@@ -148,19 +150,18 @@ class Plan:
                 parent.children += (tensor,)
             self.tensors.append(tensor)
 
-
-def _describe(model: ModelProto) -> Iterator[Tensor]:
-    walk = Walk(model)
-    try:
-        mark_uses(walk)
-    except RecursionError:
-        raise ModelError("the model's functions call each other too deeply.") from None
-    for place, _ in walk.places:
-        data_type, shape = place.describe()
-        if data_type != TensorProto.STRING:
-            yield Tensor(place, data_type, shape)
-        elif place.proto.data_location == TensorProto.EXTERNAL:
-            raise place.error("holds strings, which cannot be stored in a data file")
+    def _describe(self) -> Iterator[Tensor]:
+        walk = self.walk = Walk(self.model)
+        try:
+            mark_uses(walk)
+        except RecursionError:
+            raise ModelError("the model's functions call each other too deeply.") from None
+        for place, _ in walk.places:
+            data_type, shape = place.describe()
+            if data_type != TensorProto.STRING:
+                yield Tensor(place, data_type, shape)
+            elif place.proto.data_location == TensorProto.EXTERNAL:
+                raise place.error("holds strings, which cannot be stored in a data file")
 
 
 def _held_values(tensor: Tensor) -> bytes | None:

@@ -35,6 +35,7 @@ async def make_plan(plan: Plan, stages: Sequence[Stage], threads: Threads) -> No
         with noting(stage):
             await threads.run(_plan_stage, stage, plan)
     plan.fetch = None
+    del plan.walk
 
 
 def _check_stages(stages: Sequence[Stage]) -> None:

@@ -21,13 +21,15 @@ class Finding:
     error: float = 0.0
     """For quantization: the length of the change over `norm`, the length of the values."""
     norm: float = 0.0
+    role: str = ""
+    """For clipping: "mask" if the values only stood for infinity, or "weight"."""
 
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Combine the findings of one tensor's chunks."""
-    merged: dict[tuple[str, str], Finding] = {}
+    merged: dict[tuple[str, ...], Finding] = {}
     for finding in findings:
-        key = finding.action, finding.reason
+        key = finding.action, finding.reason, finding.role
         if earlier := merged.get(key):
             largest = max(earlier.largest, finding.largest, key=abs)
             norm = math.hypot(earlier.norm, finding.norm)

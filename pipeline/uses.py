@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from onnx import FunctionProto, TensorProto
 
+from convert_large.pipeline.operators import makes_integers
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Parameter, Scope, Value, Walk
 
@@ -70,9 +71,6 @@ _PRODUCTS: Slots = {
     **_slots("Concat Mul", _ALL),
 }
 _ARITHMETIC: Slots = {**_PRODUCTS, **_slots("Add Sub Div Neg Abs Floor Ceil Round", _ALL)}
-_NOT_INTEGERS = frozenset(
-    number for name, number in TensorProto.DataType.items() if not name.startswith(("INT", "UINT"))
-)
 _A_FEW = 8
 
 
@@ -102,7 +100,7 @@ def mark_uses(walk: Walk) -> None:
     for scope in walk.scopes:
         for node in scope.nodes:
             by_operator.setdefault(node.op, []).append(node)
-    by_operator["Cast"] = [node for node in by_operator.get("Cast", ()) if _makes_integers(node)]
+    by_operator["Cast"] = [node for node in by_operator.get("Cast", ()) if makes_integers(node)]
 
     for rule in _RULES:
         trace = _Trace(walk, rule.through)
@@ -130,10 +128,6 @@ def _keep_lookalikes_inline(places: list[Place]) -> None:
     for place in places:
         if place.proto.data_type in shape_types and math.prod(place.describe()[1]) <= _A_FEW:
             place.inline = True
-
-
-def _makes_integers(cast: Node) -> bool:
-    return any(a.name == "to" and a.i not in _NOT_INTEGERS for a in cast.proto.attribute)
 
 
 def _inputs(node: Node, slots: Container[int]) -> Iterator[tuple[int, Value]]:

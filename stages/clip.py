@@ -1,17 +1,27 @@
-"""Clip: bring float32 values into the range of FP16."""
+"""Clip: bring masks and stray weights into the range of FP16."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 from onnx import TensorProto
 
-from convert_large.pipeline import Chunk, Plan, Stage, Tensor
-from convert_large.stages.limits import FP16_MAX, beyond, largest
+from convert_large.pipeline import Chunk, Finding, Plan, Stage, Tensor
+from convert_large.pipeline.place import Role
+from convert_large.pipeline.roles import give_roles
+from convert_large.stages.limits import FP16_MAX, Float32Array, beyond, largest
 from convert_large.stages.patterns import Patterns, place_names
+
+_FEWEST_VALUES = 100
+_NEAR_THE_LIMIT = FP16_MAX / np.float32(16)
+_NO_STRAYS = "weights whose large values are no strays"
 
 
 class Clip(Stage):
-    """Turn finite float32 values beyond ±65504 into ±65504, except in formula constants."""
+    """Turn finite float32 values beyond ±65504 into ±65504, in masks and as strays in weights.
+
+    With `everything`, only formula constants and those in `keep` are left.
+    """
 
     concurrency = None
     borrows = True
@@ -19,13 +29,15 @@ class Clip(Stage):
     reports_changes = True
     edits_graph = False
 
-    def __init__(self, keep: str | Iterable[str] = ()) -> None:
-        self._keep = Patterns(keep)
-        self.identity = {"keep": self._keep.texts}
+    def __init__(self, keep: str | Iterable[str] = (), *, everything: bool = False) -> None:
+        self._keep, self._everything = Patterns(keep), everything
+        self.identity = {"keep": self._keep.texts} | ({} if everything else {"by_role": True})
 
     def plan(self, plan: Plan) -> None:
         names = (name for tensor in plan.tensors for name in place_names(tensor.place))
         plan.notices += self._keep.unmatched("--keep", names)
+        floats = [tensor for tensor in plan.tensors if self.wants(tensor)]
+        give_roles(plan, floats, self._reason_to_leave)
 
     def wants(self, tensor: Tensor) -> bool:
         return tensor.data_type == TensorProto.FLOAT
@@ -36,13 +48,42 @@ class Clip(Stage):
     def process(self, chunk: Chunk) -> None:
         if not self.wants(chunk.tensor):
             return
-        values = chunk.values
+        values, place, are_strays = chunk.values, chunk.tensor.place, None
+        role = place.role or Role("")
+
+        def settle(where: np.ndarray, kind: str, reason: str) -> None:
+            if where.size:
+                action = "left alone" if reason else "clipped"
+                peak = largest(values[where])
+                chunk.findings.append(
+                    Finding(place.name, action, where.size, peak, reason, role=kind)
+                )
+                if not reason:
+                    values[where] = np.copysign(FP16_MAX, values[where])
+
         for where in beyond(values, FP16_MAX):
-            reason = self._reason_to_leave(chunk.tensor)
-            action = "left alone" if reason else "clipped"
-            chunk.report(action, where.size, largest(values[where]), reason=reason)
-            if not reason:
-                values[where] = np.copysign(FP16_MAX, values[where])
+            reason = reason_for_rest = self._reason_to_leave(chunk.tensor)
+            if place.role and not (reason or self._everything):
+                if are_strays is None:
+                    are_strays = role.is_weight and _are_strays(values, chunk.tensor.size, role)
+                reason_for_rest = "" if are_strays else _NO_STRAYS if role.is_weight else role.use
+            masks = role.masks(values[where])
+            settle(where[masks], "mask", reason)
+            settle(where[~masks], "weight" if role.is_weight else "", reason_for_rest)
 
     def _reason_to_leave(self, tensor: Tensor) -> str:
         return "--keep" if self._keep.match_place(tensor.place) else tensor.place.formula
+
+
+def _are_strays(values: Float32Array, tensor_size: int, role: Role) -> bool:
+    """Say whether a chunk's large values are a few, far from the rest.
+
+    More of them, or a whole row or column, are the layer's scale or that of one feature.
+    """
+    # A tensor's last chunk may be very short.
+    allowed = min(math.sqrt(max(values.size, _FEWEST_VALUES)) / 4, values.size / 2)
+    for where in beyond(values, _NEAR_THE_LIMIT):
+        allowed -= where.size - np.count_nonzero(role.masks(values[where]))
+        if allowed < 0:
+            return False
+    return tensor_size >= _FEWEST_VALUES

@@ -41,7 +41,10 @@ def holding(arrays):
 
 
 def layered(layers=6, width=250, seed=0):
-    """Return a runnable stack of dense layers. Every second weight has two outliers."""
+    """Return a runnable stack of dense layers. Every second weight has two outliers.
+
+    Its last values are filled in with a mask where they are NaN.
+    """
     random = np.random.default_rng(seed)
     nodes, weights, x = [], [tensor("floor", -1e9), tensor("shape", [-1, width], np.int64)], "x"
     for i in range(layers):
@@ -54,7 +57,7 @@ def layered(layers=6, width=250, seed=0):
             node("Tanh", [f"g{i}"], [f"t{i}"]),
         ]
         x = f"t{i}"
-    nodes += [node("Max", [x, "floor"], ["top"]), node("Reshape", ["top", "shape"], ["y"])]
+    nodes += chain(f"lost = IsNaN {x} \n top = Where lost floor {x} \n y = Reshape top shape")
     return model_of(nodes, weights, {"x": ["n", width]}, {"y": ["n", width]})
 
 

@@ -10,9 +10,9 @@ from tests.cases import INVALID, VALID, write_case
 from tests.models import contents
 
 SETTINGS = {
-    "default": {},
-    "everything out": {"size_threshold": 0, "max_shard_size": "10kB"},
-    "one file": {"split": False},
+    "clip all": {"clip": "all"},
+    "everything out": {"size_threshold": 0, "max_shard_size": "10kB", "clip": "all"},
+    "one file": {"split": False, "clip": "all"},
     "browser, buffered": {"naming": "transformers-js", "clip": False, "direct_io": False},
 }
 # Their outputs themselves are beyond FP16, so converting the outputs cannot be right.
@@ -22,6 +22,18 @@ BEYOND_HALF = {
     "dtypes_typed_fields",
     "special_values",
     "nan_beside_outlier",
+}
+# The outliers that are neither masks nor strays in learned weights.
+SPARED = {
+    "scalars_and_empty": {"scalar", "typed_scalar", "external_scalar"},
+    "dtypes_external": {"float32"},
+    "dtypes_typed_fields": {"float32"},
+    "special_values": {"small", "large"},
+    "nan_beside_outlier": {"w"},
+    "constant_value_floats": {"floor"},
+    "training_info": {"momentum"},
+    "custom_domain": {"kernel", "Mix.tables"},
+    "one_huge_tensor": {"table"},
 }
 STAYS_INLINE = {"large_shape_input", "strings", "sparse_inline", "sparse_external"}
 
@@ -37,7 +49,7 @@ async def test_valid_case_matches_the_reference_and_runs(name, settings, tmp_pat
     before = contents(tmp_path / "cases")
     report = await convert(source, out, **options)
 
-    clip = options.get("clip", True)
+    clip = options["clip"]
     reference.assert_converted(source, report.model, clip)
     assert contents(tmp_path / "cases") == before
     assert (await verify(out)).ok
@@ -48,6 +60,14 @@ async def test_valid_case_matches_the_reference_and_runs(name, settings, tmp_pat
         feeds = dict(np.load(inputs))
         expected = reference.session(reference.normalised(source, clip)).run(None, feeds)
         np.testing.assert_equal(reference.session(report.model).run(None, feeds), expected)
+
+
+@pytest.mark.parametrize("name", VALID)
+async def test_default_run_clips_weights_wherever_they_lie_and_names_the_rest(name, tmp_path, out):
+    report = await convert(source := write_case(tmp_path, name), out)
+    assert {finding.tensor for finding in report.left_alone} == SPARED.get(name, set())
+    if name not in ("constant_value_floats", "custom_domain"):  # The reference goes by name.
+        reference.assert_converted(source, report.model, spare=SPARED.get(name, ()))
 
 
 @pytest.mark.parametrize("name", VALID)
@@ -72,7 +92,7 @@ async def test_model_proto_converts_like_its_file_and_is_not_modified(name, tmp_
     source = write_case(tmp_path, name)
     model = onnx.ModelProto.FromString(source.read_bytes())
     before = model.SerializeToString()
-    report = await convert(model, out, base_dir=source.parent)
+    report = await convert(model, out, base_dir=source.parent, clip="all")
 
     assert model.SerializeToString() == before
     reference.assert_converted(source, report.model)

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import pytest
 
-from convert_large import Options, verify
+from convert_large import Options, convert_sync, verify
 from convert_large.cli import arguments, commands
 from tests import reference
 from tests.models import arrays_of, layered, save
@@ -33,6 +33,12 @@ def script(name, *arguments, **options):
 def test_demo(tmp_path):
     assert "Intact: 1 model" in script("demo.py", cwd=tmp_path)
     reference.assert_converted(tmp_path / "demo/llama/model.onnx", tmp_path / "demo/out/model.onnx")
+
+
+def test_demo_model_converts_after_onnx_has_loaded_and_saved_it(tmp_path, out):
+    script("make_llama.py", tmp_path / "llama")
+    onnx.save(onnx.load(tmp_path / "llama/model.onnx"), source := tmp_path / "again.onnx")
+    reference.assert_converted(source, convert_sync(source, out).model)
 
 
 def test_custom_stage(source, out):

@@ -10,13 +10,14 @@ import ml_dtypes
 import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from onnx import ModelProto, TensorProto
 
-from convert_large import verify_sync
+from convert_large import convert_sync, verify_sync
 from convert_large.pipeline import Chunk, Map, Pipeline
 from convert_large.stages import Clip, Loader, Split, Writer
 from tests import reference
-from tests.cases.building import typed
-from tests.models import contents, holding, save
+from tests.cases.building import field, typed, varint
+from tests.models import chain, contents, holding, model_of, node, save
 
 TYPES = [
     np.float32,
@@ -66,7 +67,7 @@ def test_bytes_are_right_whatever_the_workers_memory_and_timing(
         for workers, memory, direct_io in [(1, 320_000, True), (7, "8MB", False)]:
             out = Path(folder, str(workers))
             loader = Loader(source, chunk_size=chunk, direct_io=direct_io)
-            stages = [loader, Clip(), jitter, *[Split(*split or ())] * bool(split)]
+            stages = [loader, Clip(everything=True), jitter, *[Split(*split or ())] * bool(split)]
             writer = Writer(out, direct_io=direct_io)
             report = asyncio.run(
                 Pipeline(*stages, writer, workers=workers, max_memory=memory).run()
@@ -87,3 +88,45 @@ def test_no_nan_hides_an_outlier(seed, size, nan):
     values.view(np.uint32)[generator.integers(size, size=2)] = nan
     Clip().process(chunk := Chunk.of(values))
     assert chunk.values.tobytes() == reference.clipped(values).tobytes()
+
+
+@st.composite
+def spellings(draw):
+    """Return a model with one mask, `w`, written in one of the ways that protobuf allows."""
+    values = np.full(draw(st.sampled_from([1, 2, 31, 32, 256, 257, 300])), -1e9, np.float32)
+    raw, floats = values.tobytes(), TensorProto.FLOAT_DATA_FIELD_NUMBER
+    unpacked = b"".join(varint(floats << 3 | 5) + value.tobytes() for value in values)
+    payloads = [field(9, raw), field(floats, raw), unpacked, field(9, raw) + field(floats, raw)]
+    payloads += [field(floats, raw[:4]) + field(floats, raw[4:]), field(9, b"old!") + field(9, raw)]
+    extras = [
+        TensorProto(data_location=TensorProto.DEFAULT),
+        TensorProto(external_data=[{"key": "location", "value": "stale"}]),
+        TensorProto(doc_string="", metadata_props=[{"key": "a", "value": "b"}]),
+        TensorProto(int64_data=[1]),
+    ]
+    parts = [draw(st.sampled_from(payloads))]
+    parts += [TensorProto(name="w", data_type=1, dims=values.shape).SerializeToString()]
+    parts += [extra.SerializeToString() for extra in extras if draw(st.booleans())]
+    parts += [field(900, b"unknown")] * draw(st.booleans())
+    encoded = b"".join(draw(st.permutations(parts)))
+    model = model_of(chain("lost = IsNaN x \n y = Where lost w x"))
+    if draw(st.booleans()):
+        return model.SerializeToString() + field(7, field(5, encoded)), values.size
+    constant = node("Constant", [], ["w"], value=TensorProto.FromString(encoded))
+    if draw(st.booleans()):
+        constant = node("Constant", [], ["w"], value_floats=values.tolist())
+    model.graph.node.insert(0, constant)
+    return model.SerializeToString(), values.size
+
+
+@settings(max_examples=300)
+@given(spellings(), st.sampled_from([{}, {"split": False}, {"size_threshold": 0}]), st.booleans())
+def test_tensor_is_clipped_however_it_is_spelled(spelling, options, in_memory):
+    content, size = spelling
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "model.onnx")).write_bytes(content)
+        model = ModelProto.FromString(content) if in_memory else source
+        report = convert_sync(model, Path(folder, "out"), **options)
+        (y,) = reference.session(report.model).run(None, {"x": np.full(size, np.nan, "f4")})
+        assert y.tolist() == [-65504] * size
+        assert verify_sync(report.model).ok

@@ -169,7 +169,8 @@ async def test_http_source_gives_the_right_model(name, tmp_path, out):
     else:
         source = write_case(tmp_path, name)
     with http_server(source.parent) as server:
-        reference.assert_converted(source, (await convert(f"{server.url}/model.onnx", out)).model)
+        report = await convert(f"{server.url}/model.onnx", out, clip="all")
+    reference.assert_converted(source, report.model)
 
 
 @pytest.mark.parametrize("fault", ["short", "drop", 429, 503])

@@ -107,7 +107,13 @@ def _add_options(parser: ArgumentParser, only: Container[str] = ()) -> None:
             flag["action"] = "store_true"
         elif field.default == ():
             flag["action"] = "append"
-        groups[title].add_argument(f"--{name}", dest=field.name, default=None, **flag)
+        group = groups[title]
+        if help := flag.pop("all", None):
+            group = group.add_mutually_exclusive_group()
+            group.add_argument(
+                f"--{field.name}-all", dest=field.name, action="store_const", const="all", help=help
+            )
+        group.add_argument(f"--{name}", dest=field.name, default=None, **flag)
 
 
 _COMMANDS = {

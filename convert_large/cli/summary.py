@@ -24,6 +24,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Finding], str]]] = {
     ">Values": ("count", lambda finding: f"{finding.count:,}"),
     ">Largest": ("largest", lambda finding: f"{finding.largest:.7g}"),
     ">Error": ("error", lambda finding: f"{finding.error:.2%}"),
+    "Role": ("role", lambda finding: finding.role),
     "Because of": ("reason", lambda finding: finding.reason),
 }
 
@@ -69,6 +70,18 @@ def _show_findings(console: Console, report: Report) -> None:
         say(console, (f"{title}: {count(len(findings), 'tensor')}", style))
         rows = [[cell(finding) for cell in columns.values()] for finding in findings]
         table(console, list(columns), rows, _WORST if findings[0].error else MAX_ROWS)
+    _warn_of_clipping(console, [report])
+
+
+def _warn_of_clipping(console: Console, reports: list[Report]) -> None:
+    changed = (finding for report in reports for finding in report.changed)
+    if names := [f.tensor for f in changed if f.action == "clipped" and f.role != "mask"]:
+        say(
+            console,
+            ("Results may change", "bold yellow"),
+            f", as values were clipped in {count(len(names), 'tensor')} other than masks. "
+            f"To avoid that, pass --no-clip, or --keep for each, as in --keep {names[0]!r}.",
+        )
 
 
 def show_batch(console: Console, batch: BatchReport) -> None:
@@ -82,6 +95,7 @@ def show_batch(console: Console, batch: BatchReport) -> None:
         if item.report and (left := item.report.left_alone):
             more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
             say(console, f"{item.target}: left {left[0].tensor!r} ({left[0].reason}){more} alone.")
+    _warn_of_clipping(console, reports)
     copied = sum(not item.error for item in batch.other_files)
     closing = f"{len(reports)} of {count(len(batch.models), 'model')}"
     closing += f" and {count(copied, 'other file')}" if copied else ""

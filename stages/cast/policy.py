@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from convert_large.pipeline import SettingsError
+from convert_large.pipeline import SettingsError, operators
 from convert_large.pipeline.walk import Node, Value
 from convert_large.stages.cast.rules import A_FEW, Misfits, Rules
-from convert_large.stages.graph import operators
 from convert_large.stages.graph.editing import USUAL_OPSET, body
 from convert_large.stages.graph.flow import BRANCH, CARRY, FLOATS, Flow, Step, Use
 from convert_large.stages.graph.signatures import FLOAT, FLOAT16, signature

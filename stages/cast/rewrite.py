@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from convert_large.pipeline import operators
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Scope, Value
 from convert_large.stages.cast.policy import HEADROOM, Typing
 from convert_large.stages.cast.rules import A_FEW
-from convert_large.stages.graph import operators
 from convert_large.stages.graph.editing import Editor, body
 from convert_large.stages.graph.flow import FLOATS, Flow, Operand
 from convert_large.stages.graph.signatures import BFLOAT16, FLOAT, FLOAT16

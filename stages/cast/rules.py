@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from onnx import TensorProto
 
+from convert_large.pipeline import operators
 from convert_large.pipeline.walk import Value
-from convert_large.stages.graph import operators
 from convert_large.stages.graph.flow import CARRY, Flow, Step, outputs_of
 from convert_large.stages.graph.signatures import FLOAT
 
@@ -194,7 +194,9 @@ class Rules:
         self.float32.update(
             step
             for step in flow.readers_of(wide)
-            if any(o.value in wide and o.slot == _mask_slot(step) for o in step.inputs)
+            if any(
+                o.value in wide and o.slot == operators.mask_slot(step.node) for o in step.inputs
+            )
         )
 
     def _quantized(self) -> None:
@@ -222,10 +224,6 @@ def _accumulates_or_shows_mask(step: Step) -> bool:
     if step.op in ("ScatterND", "ScatterElements"):
         return any(a.name == "reduction" and a.s != b"none" for a in step.node.proto.attribute)
     return step.op.endswith("Attention") and any(step.node.outputs[3:])  # The raw scores.
-
-
-def _mask_slot(step: Step) -> int | None:
-    return operators.MASK_SLOTS.get((step.signature.domain, step.op)) if step.signature else None
 
 
 def _is_light(step: Step) -> bool:

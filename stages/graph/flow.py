@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
+from convert_large.pipeline import operators
 from convert_large.pipeline.walk import Node, Scope, Value
-from convert_large.stages.graph import operators
 from convert_large.stages.graph.signatures import BFLOAT16, FLOAT, FLOAT16, Signature
 from convert_large.stages.graph.types import TypedGraph
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from convert_large.pipeline import operators
 from convert_large.pipeline.walk import Node, Value
-from convert_large.stages.graph import operators
 from convert_large.stages.graph.flow import BRANCH, Flow, Step, outputs_of
 
 _HEAD_OPS = ("Tanh", "Softmax", "LogSoftmax", BRANCH)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message import EncodeError
 
-from convert_large.pipeline import Plan, SettingsError, StageError, Tensor, dtypes
+from convert_large.pipeline import Plan, SettingsError, StageError, Tensor
 from convert_large.pipeline.sizes import format_size
 from convert_large.pipeline.stage import Phase
 from convert_large.pipeline.tensor import Address
@@ -97,12 +97,11 @@ class GraphFile:
 def _fix_size(tensor: Tensor) -> None:
     """Make a small tensor take as many bytes in the graph as it will with its final values."""
     place = tensor.place
-    if place.floats is not None or not tensor.size:
+    if not tensor.size:
         return
-    current = place.read()
-    if current is None:
+    stages = (stage for ancestor in tensor.lineage() for stage, _ in ancestor.seen_by)
+    may_change = any(stage.phase is Phase.TRANSFORM for stage in stages)
+    if (current := place.read()) is None:
         place.write(bytes(tensor.nbytes))
-    elif dtypes.typed_field(tensor.data_type) in dtypes.VARINT_FIELDS:
-        stages = (stage for ancestor in tensor.lineage() for stage, _ in ancestor.seen_by)
-        if any(stage.phase is Phase.TRANSFORM for stage in stages):
-            place.write(current)
+    elif may_change and not place.keeps_size_when_written(current):
+        place.write(current)

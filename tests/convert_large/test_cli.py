@@ -52,6 +52,7 @@ def test_broken_model_gets_one_line(name, cli, tmp_path, out):
         "--workers 0",
         "--max-memory 1kB",
         "--naming x",
+        "--clip-all --dtype fp16",
         "--no-split --size-threshold 1",
     ],
 )
@@ -74,6 +75,7 @@ def test_json_quiet_dry_run_and_copy(cli, source, out, tmp_path):
         "reason": "",
         "error": 0,
         "norm": 0,
+        "role": "mask",
     }
     assert json.loads(cli(tmp_path / "none.onnx", out, "--json")[1])["ok"] is False
     assert "only a copy" in cli(source, tmp_path / "copy", "--no-clip", "--no-split")[2]

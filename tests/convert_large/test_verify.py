@@ -45,7 +45,7 @@ async def test_manifest_is_as_documented(tmp_path, out):
     manifest = json.loads((out / "m.manifest.json").read_text())
 
     assert (manifest["format"], manifest["version"]) == ("convert-large manifest", 1)
-    assert {"stage": "Clip", "identity": {"keep": ["w"]}} in manifest["settings"]
+    assert {"stage": "Clip", "identity": {"keep": ["w"], "by_role": True}} in manifest["settings"]
     assert str(tmp_path) not in json.dumps(manifest)
     (entry,) = manifest["files"][1]["tensors"]
     raw, step = values.tobytes(), entry["chunk_bytes"]

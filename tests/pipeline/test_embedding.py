@@ -161,8 +161,8 @@ async def test_own_source_and_sink_replace_loader_and_writer(out):
             file, offset = chunk.address
             self.shards[file][offset : offset + chunk.nbytes] = chunk.values.tobytes()
 
-    report = await Pipeline(Counting(), Clip(), Split(), Writer(out)).run()
-    await Pipeline(Counting(), Clip(), Split(), sink := Collect()).run()
+    report = await Pipeline(Counting(), Clip(everything=True), Split(), Writer(out)).run()
+    await Pipeline(Counting(), Clip(everything=True), Split(), sink := Collect()).run()
     np.testing.assert_equal(arrays_of(report.model)["ramp"], np.arange(3_000_000).clip(max=65504))
     assert sink.shards == {"ramp_0.onnx.data": (out / "ramp_0.onnx.data").read_bytes()}
 

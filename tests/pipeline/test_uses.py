@@ -104,7 +104,7 @@ async def test_float_attribute_that_a_function_makes_a_constant_is_clipped(out):
     body = [constant, node("Max", ["a", "k"], ["r"])]
     floor = function("Floor", ["a"], body, attributes=["floor", "unused"])
     call = node("Floor", ["x"], ["y"], domain="local", floor=-1e9, unused=1e9)
-    report = await convert(model_of([call], functions=[floor]), out)
+    report = await convert(model_of([call], functions=[floor]), out, clip="all")
 
     (y,) = reference.session(report.model).run(None, {"x": np.float32([-1e20])})
     assert y == -65504

@@ -28,7 +28,8 @@ def job(out):
     def gate(chunk):
         pass
 
-    return Pipeline(loader, Map(gate, identity=1), Clip(), Split(4096), Writer(out)).run()
+    stages = Map(gate, identity=1), Clip(everything=True), Split(4096)
+    return Pipeline(loader, *stages, Writer(out)).run()
 
 
 def assert_whole(report):
@@ -48,7 +49,8 @@ async def test_finished_output_verifies_and_its_damage_is_found(name, out):
 
 async def test_finished_output_is_up_to_date(out):
     shutil.copytree(V1 / "finished", out)
-    assert (report := await job(out)).effort.up_to_date
+    report = await job(out)
+    assert report.effort.up_to_date
     assert_whole(report)
 
 
@@ -58,7 +60,8 @@ async def test_journal_resumes(name, shards, out):
     last_line = (out / ".model.partial/journal").read_bytes().splitlines()[-1]
     for file in json.loads(last_line[17:])["commit"]:  # Git keeps no times.
         os.utime(next(out.rglob(file["name"])), ns=(file["modified"],) * 2)
-    assert (report := await job(out)).effort.bytes_resumed == shards * 4096
+    report = await job(out)
+    assert report.effort.bytes_resumed == shards * 4096
     assert_whole(report)
     assert MODEL.items() <= contents(out).items()
     assert (await verify(out)).ok
@@ -68,7 +71,8 @@ async def test_journal_resumes(name, shards, out):
 async def test_receipts_resume(s3):
     s3.mkdir("released")
     s3.pipe({f"released/{name}": data for name, data in contents(V1 / "receipts").items()})
-    assert (report := await job("s3://released")).effort.bytes_resumed == 2 * 4096
+    report = await job("s3://released")
+    assert report.effort.bytes_resumed == 2 * 4096
     assert_whole(report)
     assert {name: s3.cat_file(f"released/{name}") for name in MODEL} == MODEL
     assert (await verify("s3://released")).ok

@@ -53,7 +53,7 @@ async def test_single_file_over_2_gib_streams(tmp_path):
     with source.open("r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(np.float32(1e6).tobytes())
-    report = await Pipeline(Loader(source), Clip()).run()
+    report = await Pipeline(Loader(source), Clip(everything=True)).run()
     assert [(f.tensor, f.count, f.largest) for f in report.changed] == [("w", 1, 1e6)]
 
 

@@ -1,0 +1,1 @@
+"""Small models whose results a conversion must keep."""
