@@ -62,7 +62,11 @@ async def convert_one(
             options, await calibrate(loader, options.calibrate, resources.listeners)
         )
     writer = Writer(
-        folder, overwrite=options.overwrite, direct_io=options.direct_io, cluster=resources.cluster
+        folder,
+        overwrite=options.overwrite,
+        direct_io=options.direct_io,
+        cluster=resources.cluster,
+        spared=resources.spared,
     )
     pipeline = Pipeline(
         loader,

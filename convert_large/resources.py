@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -14,6 +14,7 @@ from convert_large.pipeline import BufferPool, SettingsError
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.threads import Threads, in_own_task
 from convert_large.stages.extras import import_extra
+from convert_large.stages.storage import Location
 
 if TYPE_CHECKING:
     from convert_large.stages.writer.cluster import Cluster
@@ -27,6 +28,8 @@ class Resources:
     listeners: list[Listener]
     threads: Threads
     cluster: Cluster | None = None
+    spared: Mapping[object, Location] = field(default_factory=dict)
+    """The files of all sources, which no output may replace."""
 
 
 async def with_resources(

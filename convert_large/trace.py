@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ import anyio
 from convert_large.pipeline import Event, OutputError, Span
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.threads import Threads, task_group
+from convert_large.stages.storage import local_path
 
 _HEAD, _TAIL = '{"traceEvents":[', "\n]}\n"
 _FLUSH_SECONDS = 0.25
@@ -29,7 +29,7 @@ class Trace(anyio.AsyncContextManagerMixin):
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
+        self._path = local_path(path, "--trace")
         self._spans: list[Span] = []
         self._ids: dict[tuple[str, ...], int] = {}
         self._began = perf_counter()

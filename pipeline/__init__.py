@@ -1,5 +1,7 @@
 """What flows through a conversion, the contract of a stage, and the runner that joins stages."""
 
+import logging
+
 from convert_large.pipeline.buffers import BufferPool
 from convert_large.pipeline.chunk import Chunk
 from convert_large.pipeline.errors import (
@@ -16,6 +18,9 @@ from convert_large.pipeline.report import Effort, Finding, OutputFile, Report
 from convert_large.pipeline.run import Run
 from convert_large.pipeline.stage import Map, Sink, Source, Stage
 from convert_large.pipeline.tensor import Tensor
+
+# Waits for servers and locks are logged. It is the host's affair whether they are shown.
+logging.getLogger("convert_large").addHandler(logging.NullHandler())
 
 __all__ = [
     "Advanced",

@@ -38,6 +38,8 @@ class FileEntry:
     rest_checksum: str
     """Covers every byte that no tensor does."""
     tensors: list[TensorEntry]
+    version: int = 0
+    """In an object store, a hash of the shard's ETag."""
 
 
 @dataclass(frozen=True)

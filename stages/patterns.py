@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
+from convert_large.pipeline.errors import without_secrets
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Walk
 
@@ -28,7 +29,8 @@ class Patterns:
         """Return a notice for each pattern that matches none of the names."""
         names = list(map(str, names)) if self.texts else []
         return [
-            f"{flag} {text!r} matches nothing. It must match a whole name; use * for the rest."
+            f"{flag} {without_secrets(text)!r} matches nothing. "
+            "It must match a whole name; use * for the rest."
             for text, regex in zip(self.texts, self._regexes, strict=True)
             if not any(map(regex.match, names))
         ]

@@ -24,11 +24,23 @@ class Files(BaseHTTPRequestHandler):
     def do_GET(self, send_body=True):
         server, url = self.server, urlsplit(self.path)
         server.requests.append(self.path)
+        server.encodings.add(self.headers.get("Accept-Encoding"))
+        if url.path in server.redirects:
+            self.send_response(302)
+            self.send_header("Location", server.redirects[url.path])
+            self.send_header("Content-Length", 0)
+            self.end_headers()
+            return
         time.sleep(server.delay)
-        path = server.folder / unquote(url.path).lstrip("/")
+        # With no query of its own, the server takes it for a folder's name.
+        folder = server.folder / (url.query if server.query is None else "")
+        path = folder / unquote(url.path).lstrip("/")
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         fault = server.fault(path.name, wanted and int(wanted[1])) if send_body else None
-        if not path.is_file() or url.query != server.query or isinstance(fault, int):
+        if fault == "stall":
+            time.sleep(1)
+            return
+        if not path.is_file() or server.query not in (None, url.query) or isinstance(fault, int):
             self.send_error(fault or (403 if path.is_file() else 404))
             return
         size = path.stat().st_size
@@ -49,6 +61,11 @@ class Files(BaseHTTPRequestHandler):
                     file, start, (stop - start) // (2 if fault == "drop" else 1)
                 )
 
+    def end_headers(self):
+        if self.server.retry_after:
+            self.send_header("Retry-After", self.server.retry_after)
+        super().end_headers()
+
     def log_message(self, *_):
         pass
 
@@ -58,6 +75,7 @@ def http_server(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         server.folder, server.requests, server.delay, server.query = folder, [], 0, ""
         server.fault, server.handle_error = lambda name, start: None, lambda *_: None
+        server.encodings, server.redirects, server.retry_after = set(), {}, ""
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:

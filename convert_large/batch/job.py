@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from convert_large.batch.configs import CONFIG, Counts
 from convert_large.batch.lists import read_list
-from convert_large.batch.side_files import CONFIG, copy_side_file
+from convert_large.batch.side_files import copy_side_file
 from convert_large.batch.sources import Entry, find_entries
 from convert_large.blocking import blocking
 from convert_large.conversion import convert_one, shareable
@@ -21,17 +22,23 @@ from convert_large.pipeline import (
     ConversionError,
     Ended,
     Event,
+    ModelError,
+    OutputError,
     Pipeline,
     Queued,
     Report,
     SettingsError,
 )
+from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.threads import task_group
 from convert_large.recipe import middle_stages
 from convert_large.resources import Resources, with_resources
 from convert_large.stages import Loader
-from convert_large.stages.storage import Location, StrLocation, Url
+from convert_large.stages.loader.model_file import files_named_by
+from convert_large.stages.storage import Location, StrLocation, Url, locate, parents
+from convert_large.stages.storage.access import Access
+from convert_large.stages.storage.boundary import Boundary
 from convert_large.stages.writer import checks
 
 # One model plans or commits while the other streams. Each more would cost a graph's memory.
@@ -51,6 +58,8 @@ class BatchReport:
     models: tuple[BatchItem, ...]
     other_files: tuple[BatchItem, ...]
     """Config and tokenizer files, and folders that could not be used."""
+    skipped: tuple[Location, ...] = ()
+    """Models in a source folder that were converted from others there."""
 
     @property
     def failed(self) -> tuple[BatchItem, ...]:
@@ -90,28 +99,62 @@ class _Batch:
 
     async def run(self, sources: list[StrLocation], lists: list[StrLocation]) -> BatchReport:
         threads = self._resources.threads
-        entries = await threads.run(self._find, sources, lists)
-        models = await self._convert([e for e in entries if e.is_model], self._resources.listeners)
+        entries, skipped = await threads.run(self._find, sources, lists)
+        models = [entry for entry in entries if entry.is_model]
+        items = await self._convert(models, self._resources.listeners)
         others = [entry for entry in entries if not entry.is_model]
-        counts = self._shard_counts(models, others)
-        copies = [await threads.run(self._copy, entry, counts) for entry in others]
-        return BatchReport(tuple(models), tuple(copies))
+        counts = self._shard_counts(items, others)
+        converted: dict[Location | None, list[Location]] = defaultdict(list)
+        for entry, item in zip(models, items, strict=True):
+            converted[entry.root] += [entry.source] if item.report else []
+        copies = [
+            await threads.run(self._copy, entry, converted[entry.root], counts.get(entry.source))
+            for entry in others
+            # With none of its models converted, a folder's output stays as it was.
+            if entry.error or converted[entry.root]
+        ]
+        return BatchReport(tuple(items), tuple(copies), tuple(skipped))
 
-    def _find(self, sources: list[StrLocation], lists: list[StrLocation]) -> list[Entry]:
-        sources += [source for path in lists for source in read_list(Path(str(path)))]
+    def _find(
+        self, sources: list[StrLocation], lists: list[StrLocation]
+    ) -> tuple[list[Entry], list[Location]]:
+        sources += [source for path in lists for source in read_list(locate(path))]
         paths = [shareable(source, self.options) for source in sources]
         if not paths:
             raise SettingsError("the batch has no sources. Name some, and the output folder last.")
+        checks.check_writable(self._output)
         if isinstance(self._output, Path):
             checks.check_room(self._output, 0)
-        entries = find_entries(paths, self._output)
+        entries, skipped = find_entries(paths, self._output)
         # Each Writer spares its own source, but knows nothing of the other models.
-        inputs = checks.inodes(entry.source for entry in entries)
+        files = [entry.source for entry in entries]
+        if self.options.overwrite and (isinstance(self._output, Url) or self._output.exists()):
+            files += self._data_files(entry.source for entry in entries if entry.is_model)
+        self._resources.spared = inputs = checks.inodes(files)
         for entry in entries:
             for inode, target in checks.inodes([self._output / entry.target]).items():
                 if inode in inputs and not entry.error:
                     entry.error = checks.replaces_source(target, inputs[inode])
-        return entries
+        return entries, skipped
+
+    def _data_files(self, models: Iterable[Location]) -> Iterator[Location]:
+        garbage = Collector()
+        for model in models:
+            yield from files_named_by(model)
+            garbage.collect()
+
+    def _mirror_folders(self, entry: Entry) -> None:
+        """Make the folders on the way to a target, no more open than those that they mirror."""
+        target = self._output / entry.target
+        if entry.root is None or not isinstance(target, Path) or self.options.dry_run:
+            return
+        depth = [*parents(entry.source)].index(entry.root) + 1
+        pairs = list(zip(parents(entry.source), target.parents, strict=False))[:depth]
+        with os_errors_as(OutputError, "write to", target.parent):
+            for original, folder in reversed(pairs):
+                if not os.path.lexists(folder):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    Access.of([original]).restrict(folder)
 
     async def _convert(self, entries: list[Entry], listeners: list[Listener]) -> list[BatchItem]:
         items: dict[int, BatchItem] = {}
@@ -143,6 +186,7 @@ class _Batch:
             return item
         loader = Loader(entry.source, direct_io=self.options.direct_io)
         try:
+            await self._resources.threads.run(self._mirror_folders, entry)
             resources = replace(self._resources, listeners=[relabel] if listeners else [])
             report = await convert_one(loader, target.parent, self.options, resources)
         except Exception as error:
@@ -151,30 +195,34 @@ class _Batch:
             return replace(item, error=error)
         return replace(item, report=report)
 
-    def _shard_counts(
-        self, models: list[BatchItem], others: list[Entry]
-    ) -> dict[Location, dict[str, int]]:
+    def _shard_counts(self, models: list[BatchItem], others: list[Entry]) -> dict[Location, Counts]:
         """Return, for each config, the file counts of the models at or below its folder."""
-        counts: dict[Location, dict[str, int]] = defaultdict(dict)
+        for_browser = self.options.naming == "transformers-js"
+        counts: dict[Location, Counts] = defaultdict(lambda: Counts(for_browser))
         configs = {entry.source for entry in others if entry.source.name == CONFIG}
-        for item in models if self.options.naming == "transformers-js" else ():
-            above = (folder / CONFIG for folder in _parents(item.source))
-            if item.report and (config := next(filter(configs.__contains__, above), None)):
-                counts[config][item.target.name] = len(item.report.files) - 1
+        for item in models:
+            above = (folder / CONFIG for folder in parents(item.source))
+            if config := next(filter(configs.__contains__, above), None):
+                if item.report:
+                    counts[config].converted[item.target.name] = len(item.report.files) - 1
+                else:
+                    counts[config].failed.append(item.target.name)
         return counts
 
-    def _copy(self, entry: Entry, counts: dict[Location, dict[str, int]]) -> BatchItem:
+    def _copy(self, entry: Entry, converted: list[Location], counts: Counts | None) -> BatchItem:
         item = BatchItem(entry.source, self._output / entry.target, error=entry.error)
         if entry.error:
             return item
         try:
-            copy_side_file(
-                item.source,
-                item.target,
-                counts.get(item.source, {}),
-                overwrite=self.options.overwrite,
-                dry_run=self.options.dry_run,
-            )
+            if isinstance(entry.root, Path) and isinstance(entry.source, Path):
+                models = (model for model in converted if isinstance(model, Path))
+                if entry.source not in Boundary(entry.root, models):
+                    raise ModelError(
+                        f"{entry.source} is a link out of its folder, so it was not copied."
+                    )
+            self._mirror_folders(entry)
+            settings = {"overwrite": self.options.overwrite, "dry_run": self.options.dry_run}
+            copy_side_file(item.source, item.target, counts, **settings)
         except ConversionError as error:
             return replace(item, error=error)
         return item
@@ -182,11 +230,6 @@ class _Batch:
 
 def _several(paths: StrLocation | Iterable[StrLocation]) -> list[StrLocation]:
     return [paths] if isinstance(paths, str | os.PathLike | Url) else list(paths)
-
-
-def _parents(location: Location) -> Iterator[Location]:
-    while location != location.parent:
-        yield (location := location.parent)
 
 
 convert_batch_sync = blocking(convert_batch)

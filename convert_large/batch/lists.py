@@ -6,12 +6,12 @@ from pathlib import Path
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB
-from convert_large.stages.storage import is_url, read_small
+from convert_large.stages.storage import Location, is_url, read_small
 
 _MAX_SIZE = 16 * MIB
 
 
-def read_list(path: Path) -> list[Path | str]:
+def read_list(path: Location) -> list[Path | str]:
     with os_errors_as(SettingsError, "read the list", path):
         content = read_small(path, _MAX_SIZE, may_be_pipe=True)
     not_text = SettingsError(f"the list {path} is not UTF-8 text. Save it as UTF-8.")
@@ -35,7 +35,7 @@ def _unquoted(line: str) -> str:
     return line[1:-1] if len(line) > 1 and line[0] == line[-1] and line[0] in "\"'" else line
 
 
-def _resolve(line: str, list_path: Path, number: int) -> Path | str:
+def _resolve(line: str, list_path: Location, number: int) -> Path | str:
     """People write paths from where they stand, or from where the list lies."""
     if is_url(line):
         return line
@@ -48,7 +48,7 @@ def _resolve(line: str, list_path: Path, number: int) -> Path | str:
         ) from None
     here = Path(os.path.expanduser(line))
     beside = list_path.parent / here
-    if not os.path.exists(beside):
+    if not isinstance(beside, Path) or not os.path.exists(beside):
         return here
     if os.path.exists(here) and not os.path.samefile(here, beside):
         raise SettingsError(

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from convert_large.batch.scanning import Scan, scan
 from convert_large.pipeline import ConversionError, ModelError, OutputError
-from convert_large.pipeline.errors import os_errors_as
 from convert_large.stages import names
 from convert_large.stages.storage import Location, Url, is_folder
-from convert_large.stages.storage.boundary import Boundary
-
-_SIDE_SUFFIXES = (
-    ".json", ".txt", ".model", ".spm", ".tiktoken", ".vocab", ".bpe", ".codes", ".jinja",
-    ".yaml", ".yml", ".md", "license", "notice",
-)  # fmt: skip
-_NOT_SIDE_SUFFIXES = (names.MANIFEST_SUFFIX, ".safetensors.index.json", ".bin.index.json")
 
 
 @dataclass
@@ -29,6 +23,8 @@ class Entry:
     """Relative to the batch's output."""
     is_model: bool = True
     error: ConversionError | None = None
+    root: Location | None = None
+    """The folder that it was found in."""
 
 
 @dataclass(eq=False)
@@ -42,86 +38,53 @@ class _Source:
         return Path(*self.parents[len(self.parents) - self.depth :], entry.target)
 
 
-def find_entries(paths: Sequence[Location], output: Location) -> list[Entry]:
-    unique = {_parts(path): path for path in paths}
+def find_entries(paths: Sequence[Location], output: Location) -> tuple[list[Entry], list[Location]]:
+    """Return what is to be converted or copied, and the earlier outputs that are passed over."""
+    unique = {_key(path): path for path in paths}
+    scans = {key: scan(path, output) for key, path in unique.items() if _is_folder(path)}
     # What lies in a folder of the batch is converted with that folder.
-    folders = {absolute for absolute in unique if is_folder(unique[absolute])}
-    scans = {absolute: list(_scan(unique[absolute], output)) for absolute in folders}
-    covered = {
-        _parts(entry.source)
-        for entries in scans.values()
-        for entry in entries
-        if entry.error is None
-    }
-    sources = []
-    for absolute, path in unique.items():
-        if absolute in folders:
-            depth = min(len(unique) > 1, len(absolute))
-            sources.append(_Source(absolute, depth, scans[absolute]))
-        elif absolute not in covered:
+    covered = {_key(file) for s in scans.values() for file in (*s.models, *s.side_files)}
+    namesakes = Counter(parts for parts, _ in unique)
+    sources, seen = [], Counter[tuple[str, ...]]()
+    for key, path in unique.items():
+        parts = key[0]
+        seen[parts] += 1
+        if key in scans:
+            depth = min(len(unique) > 1, len(parts))
+            sources.append(_Source(parts, depth, list(_entries(path, scans[key]))))
+        elif key not in covered:
+            # URLs that differ only in their query are numbered, since a query may be secret.
+            number = (str(seen[parts]),) if namesakes[parts] > 1 else ()
             entry = Entry(path, Path(names.model_name(path.stem)))
-            sources.append(_Source(absolute[:-1], 0, [entry]))
-    return _set_apart(sources)
+            sources.append(_Source((*parts[:-1], *number), 0, [entry]))
+    skipped = [model for s in scans.values() for model in s.earlier_outputs]
+    return _set_apart(sources), [model for model in skipped if _key(model) not in unique]
 
 
-def _parts(location: Location) -> tuple[str, ...]:
-    """Return the names on the way to a source, which identify it."""
+def _is_folder(location: Location) -> bool:
+    with suppress(OSError):  # Its conversion will say why it cannot be read.
+        return is_folder(location)
+    return False
+
+
+def _key(location: Location) -> tuple[tuple[str, ...], str]:
+    """Return the names on the way to a source and its query, which identify it."""
     if isinstance(location, Url):
-        return tuple(part for part in re.split(r"[:/\\]+", str(location)) if part.strip("."))
-    return Path(os.path.abspath(location)).parts[1:]
+        parts = re.split(r"[:/\\]+", f"{location.store}/{location.path}")
+        return tuple(part for part in parts if part.strip(".")), location.query
+    return Path(os.path.abspath(location)).parts[1:], ""
 
 
-def _scan(root: Location, output: Location) -> Iterator[Entry]:
-    problems: list[tuple[Location, str]] = []
-    files = list(_walk(root, output, problems) if isinstance(root, Path) else _list(root, output))
-    models = [file for file in files if file.name.lower().endswith(".onnx")]
-    if not models and not problems:
-        problems.append((root, "holds no .onnx file"))
-    links = [model for model in models if isinstance(model, Path)]
-    boundary = Boundary(root, links) if isinstance(root, Path) else ()
-
+def _entries(root: Location, found: Scan) -> Iterator[Entry]:
     def relative(file: Location) -> Path:
-        return Path(*_parts(file)[len(_parts(root)) :])
+        return Path(*_key(file)[0][len(_key(root)[0]) :])
 
-    for file in models:
-        yield Entry(file, relative(file).with_suffix(".onnx"))
-    for file in files if models else ():
-        if file.name.lower().endswith(_SIDE_SUFFIXES) and not file.name.endswith(
-            _NOT_SIDE_SUFFIXES
-        ):
-            if isinstance(file, Path) and file not in boundary:
-                problems.append((file, "is a link out of its folder, so it was not copied"))
-            else:
-                yield Entry(file, relative(file), is_model=False)
-    for file, problem in problems:
+    for file in found.models:
+        yield Entry(file, relative(file).with_suffix(".onnx"), root=root)
+    for file in found.side_files:
+        yield Entry(file, relative(file), is_model=False, root=root)
+    for file, problem in found.problems:
         yield Entry(file, relative(file), False, ModelError(f"{file} {problem}."))
-
-
-def _walk(root: Path, output: Location, problems: list[tuple[Location, str]]) -> Iterator[Location]:
-    def unreadable(error: OSError) -> None:
-        problems.append((Path(error.filename), f"cannot be read: {error.strerror}"))
-
-    real_output = os.path.realpath(str(output))
-    for folder, subfolders, files in os.walk(root, onerror=unreadable):
-        subfolders[:] = [
-            name
-            for name in sorted(subfolders)
-            if not name.startswith(".") and os.path.realpath(Path(folder, name)) != real_output
-        ]
-        for path in (Path(folder, name) for name in subfolders):
-            if path.is_symlink() and any(path.glob("*.onnx")):
-                problems.append((path, "is a link to a folder. Name it as a source of its own"))
-        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
-
-
-def _list(root: Url, output: Location) -> Iterator[Location]:
-    with os_errors_as(ModelError, "list", root):
-        files = sorted(root.files_below(), key=str)
-    for file in files:
-        is_hidden = any(part.startswith(".") for part in file.path.relative_to(root.path).parts)
-        is_output = str(output).startswith(f"{root}/") and str(file).startswith(f"{output}/")
-        if not is_hidden and not is_output:
-            yield file
 
 
 def _set_apart(sources: list[_Source]) -> list[Entry]:
@@ -147,7 +110,7 @@ def _set_apart(sources: list[_Source]) -> list[Entry]:
         for _, entry in later:
             entry.error = OutputError(f"{entry.source} would get the same name as {first.source}.")
     return [
-        Entry(entry.source, source.target(entry), entry.is_model, entry.error)
+        replace(entry, target=source.target(entry))
         for source in sources
         for entry in source.entries
     ]

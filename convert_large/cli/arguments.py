@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpForm
 from collections.abc import Container
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from convert_large import __version__
 from convert_large.options import Options
@@ -18,10 +18,17 @@ other commands, each with its own --help:
 """
 
 
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        from convert_large.pipeline.errors import without_secrets
+
+        super().error(without_secrets(message))  # It quotes the arguments that it did not expect.
+
+
 def parse(words: list[str]) -> Namespace:
     """Return the command's name, its own arguments and, as `options`, the fields of Options."""
     command = words[0] if words and words[0] in _COMMANDS else ""
-    parser = ArgumentParser(
+    parser = _Parser(
         f"convert-large {command}".strip(),
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,

@@ -4,8 +4,6 @@ Each command imports its own job, to keep the others out of its start-up.
 """
 
 import json
-import os
-import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -117,10 +115,7 @@ def _complain(console: Console, message: str) -> None:
 
 
 def _print_json(document: object) -> None:
-    try:
-        print(json.dumps(document, default=_to_json, indent=2), flush=True)
-    except BrokenPipeError:  # As with `| head`. Python would try again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print(json.dumps(document, default=_to_json, indent=2))
 
 
 def _to_json(value: object) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -54,10 +55,12 @@ class _Model:
         return " -> ".join(filter(None, (self.tensor, self.file)))
 
 
-class Progress:
-    """A listener, and a context in which it may draw."""
+class Progress(logging.Handler):
+    """A listener, and a context in which it may draw. It also shows what the package logs."""
 
     def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._logged: dict[str, float] = {}
         self._console = console
         self._active: dict[str, _Model] = {}
         self._queued = self._ended = 0
@@ -74,13 +77,21 @@ class Progress:
             )
 
     def __enter__(self) -> Self:
+        logging.getLogger("convert_large").addHandler(self)
         if self._live:
             self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        logging.getLogger("convert_large").removeHandler(self)
         if self._live:
             self._live.stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Many requests wait for one server at once.
+        if record.created - self._logged.get(text := record.getMessage(), 0) >= LINE_SECONDS:
+            self._logged[text] = record.created
+            say(self._console, ("note: ", "yellow"), text)
 
     def __call__(self, event: Event) -> None:
         match event:

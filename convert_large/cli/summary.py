@@ -96,7 +96,11 @@ def show_batch(console: Console, batch: BatchReport) -> None:
             more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
             say(console, f"{item.target}: left {left[0].tensor!r} ({left[0].reason}){more} alone.")
     _warn_of_clipping(console, reports)
-    copied = sum(not item.error for item in batch.other_files)
+    if others := [(str(i.source), str(i.target)) for i in batch.other_files if not i.error]:
+        table(console, ("Other file", "Copy"), others, limit=len(others))
+    for model in batch.skipped:
+        say(console, f"Skipped {model}, an earlier output. Name it as a source to convert it.")
+    copied = len(others)
     closing = f"{len(reports)} of {count(len(batch.models), 'model')}"
     closing += f" and {count(copied, 'other file')}" if copied else ""
     if any(report.dry_run for report in reports):

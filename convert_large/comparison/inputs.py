@@ -14,6 +14,7 @@ from convert_large.pipeline.dtypes import FLOAT_TYPES, NUMERIC_TYPES, Array, num
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.stages.graph.editing import body
 from convert_large.stages.graph.types import TypedGraph
+from convert_large.stages.storage import locate, open_whole
 
 Inputs = str | os.PathLike[str] | Mapping[str, Array]
 
@@ -23,13 +24,14 @@ _BATCH, _LENGTH, _IMAGE_SIDE = 2, 16, 64
 def load_inputs(inputs: Inputs) -> dict[str, Array]:
     if isinstance(inputs, Mapping):
         return {name: np.asarray(array) for name, array in inputs.items()}
-    with os_errors_as(SettingsError, "read", inputs), open(inputs, "rb") as file:
+    location = locate(inputs)
+    with os_errors_as(SettingsError, "read", location), open_whole(location) as file:
         try:
             with np.lib.npyio.NpzFile(file) as archive:
                 return {name: np.asarray(archive[name]) for name in archive}
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise SettingsError(
-                f"{inputs} is not an .npz file of plain arrays ({error}). "
+                f"{location} is not an .npz file of plain arrays ({error}). "
                 "Save it with numpy.savez(path, input_name=array, ...)."
             ) from None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from copy import deepcopy
-from pathlib import Path
 
 from onnx import ModelProto
 
@@ -19,8 +18,7 @@ from convert_large.pipeline.sizes import Size
 from convert_large.pipeline.threads import Threads, in_own_task
 from convert_large.recipe import DTYPES, middle_stages
 from convert_large.stages import Loader, Statistics
-from convert_large.stages.storage import StrLocation
-from convert_large.stages.writer import checks
+from convert_large.stages.storage import StrLocation, local_path
 from convert_large.stages.writer.graph_file import GraphFile
 
 _PICTURES = 8
@@ -41,8 +39,9 @@ async def inspect(
         def plan(self, plan: Plan) -> None:
             super().plan(plan)
             if html is not None:
-                checks.check_spares_source([Path(html)], plan.source_files)
-                checks.check_room(Path(html).parent, 0)
+                from convert_large.inspection.page import check_place  # It loads jinja2.
+
+                check_place(local_path(html, "--html"), plan.source_files)
 
     async def run() -> Inspection:
         loader, statistics = _LoadOnce(model), Checking(_PICTURES if html is not None else 0)
@@ -58,9 +57,10 @@ async def inspect(
                 sizes[dtype] = await _converted_size(loader, dtype)
             result = await threads.run(summarise, loader.first, statistics.figures, sizes)
             if html is not None:
-                from convert_large.inspection.page import write_page  # It loads jinja2.
+                from convert_large.inspection.page import write_page
 
-                await threads.run(write_page, Path(html), result, statistics)
+                page, sources = local_path(html, "--html"), loader.first.source_files
+                await threads.run(write_page, page, result, statistics, sources)
         return result
 
     return await in_own_task(run)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import jinja2
@@ -14,12 +16,32 @@ from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import format_size
 from convert_large.stages import Statistics
 from convert_large.stages.statistics.concerns import concern
+from convert_large.stages.storage import Location
+from convert_large.stages.storage.access import Access
+from convert_large.stages.writer import checks
 
 # Together these keep the page under 5 MB.
 _MAX_ROWS, _LONGEST_NAME = 2500, 160
+_HEAD = re.compile(rb"<!doctype html>.*<title>[^<]*: inspection</title>\s*<style>", re.DOTALL)
 
 
-def write_page(path: Path, result: Inspection, statistics: Statistics) -> None:
+def check_place(path: Path, sources: Iterable[Location]) -> None:
+    """Only an earlier page may be replaced: `--html b.onnx a.onnx` is an easy slip."""
+    checks.check_spares_source([path], sources)
+    checks.check_room(path.parent, 0)
+    with os_errors_as(OutputError, "write", path):
+        if path.is_dir():
+            raise OutputError(f"{path} is a folder. Give --html the name of a file.")
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(4096)
+            if head and not _HEAD.match(head):
+                raise OutputError(f"{path} exists and is not a page of inspect, so it was kept.")
+
+
+def write_page(
+    path: Path, result: Inspection, statistics: Statistics, sources: Collection[Location]
+) -> None:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -44,8 +66,10 @@ def write_page(path: Path, result: Inspection, statistics: Statistics) -> None:
         pictures=pictures,
         drawing=drawing,
     )
+    check_place(path, sources)
     with os_errors_as(OutputError, "write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        Access.of(sources).create(path)
         path.write_text(page, encoding="utf-8")
 
 

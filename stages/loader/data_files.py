@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from convert_large.pipeline import ModelError, Tensor
+from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.sizes import format_size
 from convert_large.stages.loader.impostors import refuse_lfs_pointer
@@ -57,7 +58,8 @@ class DataFiles:
         # Join to the path as given: in a Hugging Face cache the resolved one has no siblings.
         path = self._folder / location
         climbs = os.path.normpath(location).split(os.sep)[0] == os.pardir
-        leaves = self._boundary and isinstance(path, Path) and path not in self._boundary
+        with os_errors_as(ModelError, "read", path):
+            leaves = self._boundary and isinstance(path, Path) and path not in self._boundary
         if climbs or leaves or _ROOTED.match(location) or "://" in location:
             raise tensor.place.error(
                 f"is stored in {location!r}, which leads outside the model's folder. That could "

@@ -6,8 +6,10 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from convert_large.pipeline import ModelError, Tensor, dtypes
+from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.sizes import GIB, format_size
+from convert_large.pipeline.walk import Walk
 from convert_large.stages import wire
 from convert_large.stages.loader.impostors import HEAD_SIZE, refuse_impostor
 from convert_large.stages.loader.varints import Varints
@@ -21,7 +23,9 @@ _MAX_PARTS = 3_000_000  # A 405B model has some tens of thousands.
 
 class ModelFile:
     def __init__(self, path: Location) -> None:
-        if is_folder(path):
+        with os_errors_as(ModelError, "read", path):
+            names_a_folder = is_folder(path)
+        if names_a_folder:
             raise ModelError(
                 f"{path} is a folder. Name the .onnx file in it, or use `convert-large batch`."
             )
@@ -86,3 +90,14 @@ def check_model(model: ModelProto, label: str) -> None:
         raise ModelError(f"{label} has no graph: it is truncated, or is not an ONNX model.")
     if not model.opset_import and model.ir_version not in (1, 2):
         raise ModelError(f"{label} imports no opset. They come last, so it is probably truncated.")
+
+
+def files_named_by(path: Location) -> set[Location]:
+    """Return a model's data files, as far as it can be read and whether they are sound or not."""
+    try:
+        places = Walk(ModelFile(path).model).places
+    except ModelError:
+        return set()
+    entries = (entry for place, _ in places for entry in place.proto.external_data)
+    locations = {entry.value for entry in entries if entry.key == "location"}
+    return {path.parent / name for name in locations if isinstance(name, str)}

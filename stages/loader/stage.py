@@ -81,6 +81,8 @@ class Loader(Source):
         is_known = all(isinstance(f.path, Path) or f.stamp.modified for f in self._files)
         if isinstance(source, ModelFile) and is_known:
             stamps = repr([tuple(file.stamp) for file in self._files]).encode()
+            if isinstance(self._source, Url):  # A web server's ETag may be just a date and a size.
+                stamps += self._source.path.encode(errors="replace")
             self.identity = {
                 "source": source.file.path.name,
                 "stamps": checksums.hash_piece(stamps),

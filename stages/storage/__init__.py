@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import unquote
 
+from convert_large.pipeline.errors import ConversionError, SettingsError, unspellable
 from convert_large.pipeline.sizes import MIB
 from convert_large.stages.storage.local import InputFile, Stamp
 from convert_large.stages.storage.remote import RemoteInput, Url
@@ -27,11 +32,47 @@ def is_url(text: object) -> bool:
 
 
 def locate(where: StrLocation) -> Location:
+    """Return a path or a URL, or raise if no file can have that name."""
     if isinstance(where, Url):
         return where
-    if isinstance(where, str) and is_url(where):
-        return Path(where[7:]) if where.startswith("file://") else Url.parse(where)
-    return Path(where)
+    try:
+        if isinstance(where, str) and is_url(where):
+            scheme, _, rest = where.partition("://")
+            if scheme.lower() not in ("file", "local"):
+                return Url.parse(where)
+            where = _path_in_file_url(rest) if scheme.lower() == "file" else rest
+        if b"\0" in os.fsencode(where):
+            raise OSError(errno.EINVAL, "a name cannot hold a NUL")
+        if not os.path.isabs(where) and not _has_current_folder():
+            raise OSError(errno.ENOENT, "the current folder no longer exists")
+        return Path(where)
+    except UnicodeEncodeError as error:
+        raise SettingsError(f"cannot open {where}: {unspellable(error)}") from None
+    except OSError as error:
+        kind = ConversionError if is_url(where) else SettingsError
+        raise kind(f"cannot open {where}: {error.strerror}.") from None
+
+
+def local_path(where: StrLocation, flag: str) -> Path:
+    if isinstance(location := locate(where), Url):
+        raise SettingsError(f"{flag} needs a local file, not the URL {location}.")
+    return location
+
+
+def _path_in_file_url(rest: str) -> str:
+    path = unquote(re.sub(r"^localhost(?=/)", "", rest, flags=re.I), errors="surrogateescape")
+    return re.sub(r"^/(?=[A-Za-z]:)", "", path) if os.name == "nt" else path
+
+
+def _has_current_folder() -> bool:
+    with suppress(FileNotFoundError):
+        return bool(os.getcwd())
+    return False
+
+
+def parents(location: Location) -> Iterator[Location]:
+    while location != location.parent:
+        yield (location := location.parent)
 
 
 def stamp_of(location: Location) -> Stamp:
@@ -42,6 +83,10 @@ def open_input(location: Location, size: int, *, direct_io: bool = True) -> Inpu
     if isinstance(location, Url):
         return RemoteInput(location, size)
     return InputFile(location, direct_io=direct_io)
+
+
+def open_whole(location: Location) -> BinaryIO:
+    return io.BytesIO(location.read_bytes()) if isinstance(location, Url) else location.open("rb")
 
 
 def read_small(location: Location, limit: int, *, may_be_pipe: bool = False) -> bytes:

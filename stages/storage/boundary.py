@@ -11,7 +11,10 @@ _SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 
 
 class Boundary:
-    """A folder, and the stores of the Hugging Face cache that its models link into."""
+    """A folder, and the stores of the Hugging Face cache that its models link into.
+
+    The models must have been read as such. Otherwise any link would open the folder it points to.
+    """
 
     def __init__(self, folder: Path, models: Iterable[Path]) -> None:
         roots = {folder, *(store for model in models for store in _hub_stores(model))}
@@ -37,14 +40,15 @@ def _is_plain_file(path: Path) -> bool:
 
 
 def _hub_stores(path: Path) -> list[Path]:
+    """Follow a sound model's links to a `blobs` folder beside the snapshots that link there."""
     for _ in range(_MAX_LINKS):
         if not os.path.islink(path):
             break
-        target = path.parent / path.readlink()
+        home, target = Path(os.path.realpath(path.parent)), path.parent / path.readlink()
         path = Path(os.path.realpath(target.parent), target.name)
-        if path.parent.name == "blobs":
+        if path.parent.name == "blobs" and home.is_relative_to(repository := path.parent.parent):
             # A repository's large blobs link on into a store that all repositories share.
-            shared = path.parent.parent.parent / "blobs"
+            shared = repository.parent / "blobs"
             is_shared = os.path.exists(shared / _SHARED_STORE_MARKER)
             return [path.parent, shared] if is_shared else [path.parent]
     return []

@@ -152,7 +152,7 @@ def _reserve(fd: int, size: int) -> None:
 
 
 def sync(fd: int) -> None:
-    if sys.platform == "darwin":
+    if sys.platform == "darwin" and hasattr(fcntl, "F_FULLFSYNC"):
         try:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache there.
             return

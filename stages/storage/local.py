@@ -67,8 +67,7 @@ class InputFile:
 
     def as_file(self) -> BinaryIO:
         """Return a file for many small reads."""
-        if sys.platform == "linux":  # Reading ahead would fetch the weights in between.
-            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        page_cache.stop_reading_ahead(self.fileno())  # That would fetch the weights in between.
         return open(self.fileno(), "rb", closefd=False)
 
     def read_into(self, memory: Bytes, offset: int, size: int) -> None:

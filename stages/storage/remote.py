@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import errno
+import inspect
 import io
 import posixpath
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -18,40 +18,36 @@ import numpy as np
 
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.dtypes import Bytes
-from convert_large.pipeline.sizes import KIB, MIB
+from convert_large.pipeline.errors import without_secrets
+from convert_large.pipeline.sizes import KIB, MIB, round_up
 from convert_large.stages import checksums
+from convert_large.stages.storage import requests
 from convert_large.stages.storage.local import Read, Stamp, runs
 
 T = TypeVar("T")
 
 # What changes with an object's content, by file system, best first.
 _VERSION_KEYS = (
-    "crc32c",
-    "ETag",
-    "etag",
-    "blob_id",
-    "xet_hash",
-    "Last-Modified",
-    "mtime",
-    "created",
-)
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
-# fsspec's HTTP client never retries. The other file systems do so themselves.
-HTTP_WAITS = (0.2, 1.0, 4.0)
+    "crc32c", "ETag", "etag", "blob_id", "xet_hash", "Last-Modified", "mtime", "created",
+)  # fmt: skip
 _BLOCK, _WHOLE = 128 * KIB, 8 * MIB
-# s3fs would otherwise hold ten parts of 50 MiB.
-_S3_UPLOAD = {"chunksize": 8 * MIB, "max_concurrency": 4}
+_S3_MOST_PARTS = 10_000
 
 
 @dataclass(frozen=True)
 class Url:
-    """A path in a remote file system. As text it has no password and no signature."""
+    """A path in a remote file system. As text it has no password and no signature.
+
+    Two are equal if they name one object, by whichever scheme.
+    """
 
     fs: Any = field(compare=False, repr=False)
-    root: str = field(repr=False)
-    """The scheme and, for HTTP, the host."""
-    path: PurePosixPath
-    query: str = field(default="", compare=False, repr=False)
+    root: str = field(compare=False, repr=False)
+    """The scheme as it was given and, for HTTP, the host."""
+    store: str
+    path: str
+    """For HTTP it is percent-encoded, exactly as it was given."""
+    query: str = field(default="", repr=False)
 
     @classmethod
     def parse(cls, text: str) -> Url:
@@ -59,54 +55,64 @@ class Url:
             import fsspec
 
             if web := re.fullmatch(r"(https?://[^/?#]*)([^?#]*)(\?[^#]*)?(#.*)?", text, re.I):
-                fs = fsspec.filesystem("http", encoded=True, client_kwargs={"trust_env": True})
-                return cls(fs, web[1], PurePosixPath(unquote(web[2]) or "/"), web[3] or "")
-            fs, path = fsspec.core.url_to_fs(text, use_listings_cache=False)
+                store, fs = without_secrets(web[1]).lower(), requests.http_file_system()
+                return cls(fs, web[1], store, _encoded(web[2] or "/"), _encoded(web[3] or ""))
+            scheme, _, rest = text.partition("://")
+            fsspec.get_filesystem_class(scheme := scheme.lower())
         except (ImportError, ValueError) as error:
-            problem = _SECRETS.sub("", f"cannot open {text}: {error}").rstrip(".")
+            problem = f"cannot open {text}: {error}".rstrip(".")
         else:
-            return cls(fs, text.partition("://")[0] + "://", PurePosixPath(path))
+            # Some file systems connect at once.
+            fs, path = requests.attempt(
+                lambda: fsspec.core.url_to_fs(f"{scheme}://{rest}", use_listings_cache=False),
+                without_secrets(text),
+                retry=False,
+            )
+            protocol = fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0]
+            store = f"{protocol}://{getattr(fs, 'host', '')}"
+            return cls(fs, f"{scheme}://", store, posixpath.normpath(path))
         raise SettingsError(f"{problem}. URLs need convert-large's `remote` extra.")
 
     def __str__(self) -> str:
-        return _SECRETS.sub("", f"{self.root}{self.path}")
+        return without_secrets(self.root + self.path)
 
     def __truediv__(self, name: str | Path) -> Url:
-        return replace(
-            self, path=PurePosixPath(posixpath.normpath(self.path / Path(name).as_posix()))
-        )
+        name = posixpath.normpath(Path(name).as_posix())
+        if name == ".":
+            return self
+        return replace(self, path=posixpath.join(self.path, quote(name) if self.is_web else name))
 
     @property
     def name(self) -> str:
-        return self.path.name
+        return PurePosixPath(unquote(self.path) if self.is_web else self.path).name
 
     @property
     def stem(self) -> str:
-        return self.path.stem
+        return PurePosixPath(self.name).stem
 
     @property
     def parent(self) -> Url:
-        return replace(self, path=self.path.parent)
+        return replace(self, path=posixpath.dirname(self.path))
 
     def with_name(self, name: str) -> Url:
         return self.parent / name
 
     @property
     def is_web(self) -> bool:
-        return self.root.lower().startswith(("http://", "https://"))
+        return self.store.startswith(("http://", "https://"))
 
     @property
     def _key(self) -> str:
-        return (
-            self.root + quote(str(self.path), "/:@+=,") + self.query
-            if self.is_web
-            else str(self.path)
-        )
+        return self.root + self.path + self.query if self.is_web else self.path
 
     def stamp(self) -> Stamp:
         """Its `modified` is 0 if the server tells nothing about the content."""
-        self.fs.invalidate_cache(self._key)
-        info = self.call(lambda: self.fs.info(self._key))
+
+        def fresh_info() -> Any:
+            self.fs.invalidate_cache(self._key)
+            return self.fs.info(self._key)
+
+        info = self.call(fresh_info)
         if info["type"] != "file":
             raise IsADirectoryError(errno.EISDIR, "it is a folder, not a file")
         if info["size"] is None:
@@ -124,18 +130,33 @@ class Url:
         return True
 
     def is_dir(self) -> bool:
-        return not self.is_web and bool(self.fs.isdir(self._key))
+        return not self.is_web and bool(self.call(lambda: self.fs.isdir(self._key)))
+
+    def serves(self, other: Url) -> bool:
+        """Say whether this is the web address of an object in a store."""
+        key = other.path.lstrip("/").partition("/")[2]
+        is_named_alike = self.is_web and not other.is_web and unquote(self.path).endswith(f"/{key}")
+        return is_named_alike and other.exists() and self.stamp() == other.stamp()
 
     def files_below(self) -> Iterator[Url]:
-        keys = self.call(lambda: self.fs.find(self._key))
-        found = (replace(self, path=PurePosixPath(key)) for key in keys if not key.endswith("/"))
-        # A key may hold "..", which would lead out of a local folder.
-        return (
-            url for url in found if self.path in url.path.parents and ".." not in url.path.parts
-        )
+        keys, prefix = self.call(lambda: self.fs.find(self._key)), posixpath.join(self.path, "")
+        for key in keys:
+            # A key may hold "..", which would lead out of a local folder.
+            if key.startswith(prefix) and key == posixpath.normpath(key):
+                yield replace(self, path=key)
 
     def read_bytes(self) -> bytes:
         return bytes(self.call(lambda: self.fs.cat_file(self._key)))
+
+    def check_writable(self) -> None:
+        if self.is_web:
+            raise OSError(errno.EROFS, "HTTP is read-only. Use an object store's URL")
+        if self.store.startswith("hf://"):
+            raise OSError(
+                errno.EROFS,
+                "the Hub makes a commit of each write, and allows too few for a large model. "
+                "Convert into a folder, and send that with `hf upload`",
+            )
 
     def write_bytes(self, content: bytes) -> None:
         self._make_parent()
@@ -145,12 +166,15 @@ class Url:
         from fsspec.callbacks import Callback
 
         callback = Callback(hooks={"cancel": lambda *_, **__: check_cancelled()})
-        options = _S3_UPLOAD if self.root.startswith("s3") else {}
+        options = self._s3_parts(path.stat().st_size) if self.store == "s3://" else {}
         self._make_parent()
-        self.call(lambda: self.fs.put_file(str(path), self._key, callback=callback, **options))
+        self.call(
+            lambda: self.fs.put_file(str(path), self._key, callback=callback, **options),
+            is_long=True,
+        )
 
     def copy_to(self, other: Url) -> None:
-        self.call(lambda: self.fs.cp_file(self._key, other._key))
+        self.call(lambda: self.fs.cp_file(self._key, other._key), is_long=True)
 
     def unlink(self) -> None:
         self.call(lambda: self.fs.rm_file(self._key))
@@ -161,34 +185,25 @@ class Url:
             self._key, "rb", cache_type="none", **({"size": size} if self.is_web else {})
         )
 
-    def call(self, request: Callable[[], T]) -> T:
-        for wait in (*(HTTP_WAITS if self.is_web else ()), None):
-            try:
-                return request()
-            except Exception as error:  # Each library has errors of its own.
-                failure = _as_os_error(error)
-            if wait is None or failure.errno != errno.EIO:
-                break
-            time.sleep(wait)
-        raise failure  # Outside the handler, so that the original, with its URL, is not attached.
+    def call(self, request: Callable[[], T], *, is_long: bool = False) -> T:
+        return requests.attempt(request, self, retry=self.is_web, is_long=is_long)
+
+    def _s3_parts(self, size: int) -> dict[str, int]:
+        """s3fs would hold ten parts of 50 MiB. Older releases send one part at a time."""
+        part = max(8 * MIB, round_up(-(-size // _S3_MOST_PARTS), MIB))
+        wanted = {"chunksize": part, "max_concurrency": max(32 * MIB // part, 1)}
+        known = inspect.signature(self.fs._put_file).parameters
+        return {name: value for name, value in wanted.items() if name in known}
 
     def _make_parent(self) -> None:
         if not getattr(self.fs, "async_impl", False):  # Object stores have no folders.
-            self.call(lambda: self.fs.makedirs(str(self.path.parent), exist_ok=True))
+            self.call(lambda: self.fs.makedirs(self.parent.path, exist_ok=True))
 
 
-def _as_os_error(error: BaseException) -> OSError:
-    # fsspec reports every failed HTTP request as a missing file.
-    cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-    status = getattr(cause, "status", None)
-    is_missing = isinstance(error, FileNotFoundError) and "aiohttp" not in type(cause).__module__
-    if status == 404 or is_missing:
-        return FileNotFoundError(errno.ENOENT, "No such file")
-    text = f"HTTP {status} {getattr(cause, 'message', '')}" if status else str(cause) or repr(cause)
-    if isinstance(error, ValueError) and "range" in text.lower():
-        return OSError(errno.ENOTSUP, "the server ignores Range requests, so it cannot be streamed")
-    is_final = isinstance(error, PermissionError) or status in (400, 401, 403, 416)
-    return OSError(errno.EACCES if is_final else errno.EIO, _SECRETS.sub("", text).rstrip(". "))
+def _encoded(text: str) -> str:
+    """Encode what cannot be in a URL, such as a space, and nothing else."""
+    legal = "/?:@!$&'()*+,;=[]%"
+    return quote(re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", text), legal, errors="surrogateescape")
 
 
 class RemoteInput:

@@ -1,8 +1,8 @@
 """Targets: which operator takes which type where the model is going to run."""
 
 import os
-from pathlib import Path
 
+from convert_large.stages.storage import is_url, locate
 from convert_large.stages.targets.base import Target
 from convert_large.stages.targets.runtime import OnnxRuntime
 from convert_large.stages.targets.webnn import WebNN
@@ -13,7 +13,9 @@ TargetSpec = str | os.PathLike[str] | Target
 
 
 def target_name(target: TargetSpec) -> str:
-    return target.name if isinstance(target, Target) else os.path.basename(target)
+    if isinstance(target, Target):
+        return target.name
+    return locate(target).name if is_url(target) else os.path.basename(target)
 
 
 def load_target(name: TargetSpec) -> Target:
@@ -25,4 +27,4 @@ def load_target(name: TargetSpec) -> Target:
         return Target()
     if isinstance(name, str) and kind.lower() == "onnxruntime":
         return OnnxRuntime(provider or "cpu")
-    return WebNN(Path(name))
+    return WebNN(locate(name))

@@ -1,13 +1,12 @@
 """A browser's WebNN, from `JSON.stringify(context.opSupportLimits())`."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from convert_large.pipeline import SettingsError, dtypes
 from convert_large.pipeline.sizes import MIB
 from convert_large.stages.graph.signatures import Signature
-from convert_large.stages.storage import read_small
+from convert_large.stages.storage import Location, read_small
 from convert_large.stages.targets.base import Target
 
 _MAX_SIZE = 16 * MIB
@@ -31,7 +30,7 @@ _OPERATORS = {
 
 
 class WebNN(Target):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         super().__init__()
         self.name = path.name
         self._limits = _read(path)
@@ -54,7 +53,7 @@ class WebNN(Target):
         return True
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Location) -> dict[str, Any]:
     try:
         limits = json.loads(read_small(path, _MAX_SIZE, may_be_pipe=True))
     except OSError as error:

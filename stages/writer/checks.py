@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,17 +29,33 @@ def inodes(paths: Iterable[Location]) -> dict[object, Location]:
     """Return the paths that exist, by the file that they lead to through any kind of link."""
     found: dict[object, Location] = {}
     for path in paths:
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             status = None if isinstance(path, Url) else os.stat(path)
             found[(status.st_dev, status.st_ino) if status else path] = path
     return found
 
 
-def check_spares_source(targets: Iterable[Location], sources: Iterable[Location]) -> None:
-    if existing := inodes(targets):
-        for inode, source in inodes(sources).items():
-            if inode in existing:
-                raise replaces_source(existing[inode], source)
+def check_spares_source(
+    targets: Iterable[Location],
+    sources: Iterable[Location],
+    spared: Mapping[object, Location] | None = None,
+) -> None:
+    """`spared` holds the `inodes` of more sources."""
+    existing = inodes(targets)
+    own = inodes(sources) if existing else {}
+    web = {source.name: source for source in own.values() if isinstance(source, Url)}
+    for inode, target in existing.items():
+        if source := own.get(inode) or (spared or {}).get(inode):
+            raise replaces_source(target, source)
+        with os_errors_as(OutputError, "read", target):
+            if isinstance(target, Url) and (url := web.get(target.name)) and url.serves(target):
+                raise replaces_source(target, url)
+
+
+def check_writable(folder: Location) -> None:
+    if isinstance(folder, Url):
+        with os_errors_as(OutputError, "write to", folder):
+            folder.check_writable()
 
 
 def replaces_source(target: Location, source: Location) -> OutputError:

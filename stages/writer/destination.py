@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from convert_large.pipeline import Chunk, OutputError, OutputFile, Run
 from convert_large.pipeline.tensor import Address
@@ -26,9 +27,16 @@ class Destination(ABC):
     files: Files
 
     def __init__(
-        self, run: Run, graph: GraphFile, folder: Location, overwrite: bool, direct_io: bool
+        self,
+        run: Run,
+        graph: GraphFile,
+        folder: Location,
+        overwrite: bool,
+        direct_io: bool,
+        spared: Mapping[object, Location],
     ) -> None:
         self.run, self.graph, self.folder, self.overwrite = run, graph, folder, overwrite
+        self._spared = spared
         self.layout = layout = Layout(run, graph)
         self.aligned = {name for name in layout.sizes if direct_io and layout.is_page_aligned(name)}
         self.manifest_path = folder / names.manifest_name(run.plan.name)
@@ -63,8 +71,8 @@ class Destination(ABC):
         """Raise if files are in the way or room is short."""
 
     @abstractmethod
-    def is_untouched(self, path: Location, size: int) -> bool:
-        """Say, without reading it, whether a finished file is still as it was committed."""
+    def untouched(self, manifest: Manifest) -> Container[str]:
+        """Name the finished files that, unread, are certain to be as they were committed."""
 
     async def has_work(self) -> bool:
         """Say whether the job is still to be done, and raise if it cannot be."""
@@ -119,9 +127,10 @@ class Destination(ABC):
             self.files[self.graph.name].write(offset, [memoryview(part)] if part else [])
         self.files.seal(self.graph.name)
 
-    def manifest(self) -> bytes:
+    def manifest(self, versions: Mapping[str, int] | None = None) -> bytes:
         layout = self.layout
         files = [layout.entry(name, self.records) for name in layout.sizes]
+        files = [replace(file, version=(versions or {}).get(file.name, 0)) for file in files]
         return Manifest(
             layout.fingerprint, layout.settings, files, [*self.run.all_findings()]
         ).encode()
@@ -133,7 +142,7 @@ class Destination(ABC):
         paths = {self.folder / n for n in listed if names.is_shard_name(self.run.plan.name, n)}
         paths -= set(self.targets)
         # An old shard can be this run's source.
-        sources = checks.inodes(self.run.plan.source_files) if paths else {}
+        sources = {**self._spared, **checks.inodes(self.run.plan.source_files)} if paths else {}
         return [path.name for path in paths if not checks.inodes([path]).keys() & sources.keys()]
 
     def old_manifest(self) -> Manifest | None:
@@ -144,9 +153,9 @@ class Destination(ABC):
     async def _first_damage(self, manifest: Manifest) -> Damage | None:
         """Read the files that were touched after the commit or, with `overwrite`, all of them."""
         threads = self.run.threads
+        untouched = () if self.overwrite else await threads.run(self.untouched, manifest)
         for entry in manifest.files:
-            path = self.folder / entry.name
-            if self.overwrite or not await threads.run(self.is_untouched, path, entry.size):
-                for damage in await find_damage(path, entry, threads):
+            if entry.name not in untouched:
+                for damage in await find_damage(self.folder / entry.name, entry, threads):
                     return damage
         return None

@@ -6,15 +6,18 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from convert_large.pipeline import Chunk, OutputError, Run
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.sizes import MIB
-from convert_large.stages.storage import Location, disk, stamp_of
-from convert_large.stages.writer import checks, journal
+from convert_large.stages.manifest import Manifest
+from convert_large.stages.storage import Location, disk
+from convert_large.stages.storage.access import Access
+from convert_large.stages.writer import checks, journal, seals
 from convert_large.stages.writer.destination import STARTING_OVER, Destination
 from convert_large.stages.writer.files import Files
 from convert_large.stages.writer.graph_file import GraphFile
@@ -27,10 +30,17 @@ _BOOKKEEPING_PER_CHUNK = 400  # Bytes of journal and manifest.
 
 class LocalDestination(Destination):
     def __init__(
-        self, run: Run, graph: GraphFile, folder: Path, overwrite: bool, direct_io: bool
+        self,
+        run: Run,
+        graph: GraphFile,
+        folder: Path,
+        overwrite: bool,
+        direct_io: bool,
+        spared: Mapping[object, Location],
     ) -> None:
-        super().__init__(run, graph, folder, overwrite, direct_io)
+        super().__init__(run, graph, folder, overwrite, direct_io, spared)
         self._staging = Staging(folder, run.plan.name)
+        self._manifest = folder / self.manifest_path.name
         self._journal: journal.Journal | None = None
         self._keep_staging = self._commit_began = False
         self._durable_names: set[str] = set()
@@ -52,7 +62,7 @@ class LocalDestination(Destination):
 
     def drop(self) -> Drop:
         self._keep_staging = bool(self.layout.fingerprint)  # Others may fill it after we are gone.
-        return self._drop()
+        return replace(self._drop(), access=self._access())
 
     def adopt(self, shard: str) -> bool:
         found = self._drop().find(shard)
@@ -82,7 +92,10 @@ class LocalDestination(Destination):
         self._checkpoint()
         disk.write_file(self._staging.path / self.manifest_path.name, self.manifest())
         self._commit_began = self._keep_staging = True
-        self._staging.commit(self._journal, list(self.run.plan.shards), self.stale())
+        self._staging.commit(
+            self._journal, list(self.run.plan.shards), self.stale(), self._access()
+        )
+        seals.put(self._manifest, self.layout.sizes)
         self._keep_staging = False
 
     def close(self) -> None:
@@ -104,17 +117,18 @@ class LocalDestination(Destination):
         checks.check_way_is_clear(self.targets, overwrite=self.overwrite, why=why)
         checks.check_room(self._staging.folder, self.run.disk_needed)
 
-    def is_untouched(self, path: Location, size: int) -> bool:
-        with suppress(OSError):
-            stamp = stamp_of(path)
-            return stamp.size == size and stamp.modified <= stamp_of(self.manifest_path).modified
-        return False
+    def untouched(self, manifest: Manifest) -> Container[str]:
+        names = [file.name for file in manifest.files]
+        return names if seals.is_intact(self._manifest, names) else ()
+
+    def _access(self) -> Access:
+        return Access.of([*self.run.plan.source_files, *self.targets])
 
     def _drop(self) -> Drop:
         return Drop(self._staging.path, self.layout.job)
 
     def _claim(self) -> journal.Entry:
-        self._staging.claim()
+        self._staging.claim(self._access())
         earlier = journal.read(self._staging.path)
         self._staging.undo_commit(earlier.commit)
         return earlier
@@ -144,6 +158,7 @@ class LocalDestination(Destination):
     def _checkpoint(self) -> None:
         """Sync the data, and only then claim it."""
         with self._checkpoint_lock:
+            self._staging.check_claim()
             self.note(records := self.files.take_records())
             if records and self._journal and self.layout.fingerprint:
                 files = {record.file for record in records}

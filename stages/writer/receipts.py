@@ -6,12 +6,13 @@ import io
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.stages.storage import Location, Url, disk, stamp_of
+from convert_large.stages.storage.access import Access
 from convert_large.stages.writer import journal
 
 
@@ -24,6 +25,7 @@ class Drop:
     """The fingerprint. It is in each name, so that a stray task of another job is ignored."""
     in_place: bool = False
     """Whether shards go straight to their final names, as an object store cannot rename."""
+    access: Access = field(default_factory=Access)
 
     def place_of(self, shard: str) -> Location:
         return (
@@ -46,6 +48,7 @@ class Drop:
                 place.upload(path, check_cancelled)
                 path.unlink()
             else:
+                self.access.restrict(path)  # A worker may be another user than the client.
                 os.replace(path, place)
             stamp = stamp_of(place)
             staged = journal.Staged(place.name, stamp.size, stamp.modified)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import tempfile
 from collections import defaultdict
+from collections.abc import Container, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from convert_large.pipeline import OutputError, Run
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.stages import names
+from convert_large.stages.manifest import Manifest
 from convert_large.stages.storage import Location, Url, stamp_of
 from convert_large.stages.writer import checks, journal
 from convert_large.stages.writer.destination import STARTING_OVER, Destination
@@ -25,11 +27,15 @@ _CLAIM = ".claim"  # An empty object that says: the file of this name is an unfi
 
 class RemoteDestination(Destination):
     def __init__(
-        self, run: Run, graph: GraphFile, folder: Url, overwrite: bool, direct_io: bool
+        self,
+        run: Run,
+        graph: GraphFile,
+        folder: Url,
+        overwrite: bool,
+        direct_io: bool,
+        spared: Mapping[object, Location],
     ) -> None:
-        super().__init__(run, graph, folder, overwrite, direct_io)
-        if folder.is_web:
-            raise OutputError(f"{folder} cannot be written to. Use an object store's URL.")
+        super().__init__(run, graph, folder, overwrite, direct_io, spared)
         self._folder, self._staging = folder, folder / names.staging_name(run.plan.name)
         self._scratch: Scratch | None = None
         self._uploader = ThreadPoolExecutor(1, "convert-large")
@@ -72,7 +78,8 @@ class RemoteDestination(Destination):
             for shard, place in places.items():
                 if isinstance(place, Url) and place != self._folder / shard:
                     place.copy_to(self._folder / shard)
-            (self._folder / self.manifest_path.name).write_bytes(self.manifest())
+            versions = {shard: stamp_of(self._folder / shard).modified for shard in places}
+            (self._folder / self.manifest_path.name).write_bytes(self.manifest(versions))
             model.upload(self._scratch.path / self.graph.name)
             for url in self._staging.files_below():
                 url.unlink()
@@ -95,10 +102,16 @@ class RemoteDestination(Destination):
             checks.check_way_is_clear(theirs, overwrite=self.overwrite, why=why)
         checks.check_room(Path(tempfile.gettempdir()), self.run.disk_needed)
 
-    def is_untouched(self, path: Location, size: int) -> bool:
-        with suppress(OSError):
-            return stamp_of(path).size == size
-        return False
+    def untouched(self, manifest: Manifest) -> Container[str]:
+        found = set()
+        for file in manifest.files:
+            with suppress(OSError):
+                if file.version and stamp_of(self._folder / file.name)[:2] == (
+                    file.size,
+                    file.version,
+                ):
+                    found.add(file.name)
+        return found
 
     def _claimed(self) -> set[str]:
         listed = (url.name for url in self._staging.files_below())

@@ -7,11 +7,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import filelock
-
 from convert_large.stages import checksums
-
-_LOCK = ".lock"
+from convert_large.stages.storage import locks
 
 
 class Scratch:
@@ -19,8 +16,7 @@ class Scratch:
 
     def __init__(self, parent: Path | None = None) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
-        self._lock = filelock.FileLock(self.path / _LOCK, thread_local=False)
-        self._lock.acquire()
+        self._lock = locks.Lock(self.path)
 
     def remove(self) -> None:
         self._lock.release()
@@ -32,9 +28,8 @@ def remove_abandoned() -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
         with suppress(OSError):  # Such as the Timeout of a lock that is held.
             # Shards come only after the lock, so a folder without any may be about to take it.
-            if not folder.is_symlink() and set(os.listdir(folder)) - {_LOCK}:
-                with filelock.FileLock(folder / _LOCK, blocking=False):
-                    pass
+            if not folder.is_symlink() and set(os.listdir(folder)) - set(locks.NAMES):
+                locks.Lock(folder, wait_for_lease=False).release()
                 shutil.rmtree(folder)
 
 

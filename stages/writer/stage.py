@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convert_large.pipeline import Chunk, OutputError, Plan, Run, SettingsError, Sink
 from convert_large.stages import names
-from convert_large.stages.storage import QUEUE_DEPTH, StrLocation, Url, locate
+from convert_large.stages.storage import QUEUE_DEPTH, Location, StrLocation, Url, locate
 from convert_large.stages.writer import checks
 from convert_large.stages.writer.destination import Destination
 from convert_large.stages.writer.graph_file import GraphFile
@@ -33,9 +33,12 @@ class Writer(Sink):
         overwrite: bool = False,
         direct_io: bool = True,
         cluster: Cluster | None = None,
+        spared: Mapping[object, Location] | None = None,
     ) -> None:
+        """`spared` holds the files of a batch's other sources, from `checks.inodes`."""
+        self._spared = spared or {}
         self._folder, self._cluster = locate(folder), cluster
-        self._settings = overwrite, direct_io
+        self._settings = overwrite, direct_io, self._spared
         # In order, a remote output needs local room for only two shards.
         self.concurrency = 1 if isinstance(self._folder, Url) else QUEUE_DEPTH
         self.takes_turns = not isinstance(self._folder, Url)
@@ -43,6 +46,7 @@ class Writer(Sink):
 
     def plan(self, plan: Plan) -> None:
         checks.check_stem(plan.name)
+        checks.check_writable(self._folder)
         if self._cluster and not plan.source_files:
             raise SettingsError("a cluster needs a source file or URL that its workers can read.")
         self._graph, folder = GraphFile(plan), self._folder
@@ -51,7 +55,7 @@ class Writer(Sink):
         ]
         if isinstance(folder, Path):
             targets += (folder / names.staging_name(plan.name)).glob("*")
-        checks.check_spares_source(targets, plan.source_files)
+        checks.check_spares_source(targets, plan.source_files, self._spared)
 
     async def preview(self, run: Run) -> None:
         destination = await run.threads.run(self._destination_for, run)

@@ -14,28 +14,27 @@ import filelock
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.stages import names
-from convert_large.stages.storage import disk
+from convert_large.stages.storage import disk, locks
+from convert_large.stages.storage.access import Access
 from convert_large.stages.writer import journal
-
-_LOCK = "lock"
 
 
 class Staging:
     def __init__(self, folder: Path, stem: str) -> None:
         self.folder, self.stem = folder, stem
         self.path = folder / names.staging_name(stem)
-        self._lock: filelock.BaseFileLock | None = None
+        self._lock: locks.Lock | None = None
 
-    def claim(self) -> None:
-        """Lock the output. The system releases the lock when its process dies."""
+    def claim(self, access: Access) -> None:
+        """Lock the output, and hide the unfinished files from those who may not read them."""
         with os_errors_as(OutputError, "write to", self.folder):
             if self.path.is_symlink():
                 raise OutputError(f"{self.path} is a link, but the output is built there.")
             created = [path for path in (self.path, *self.path.parents) if not path.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / _LOCK, blocking=False, thread_local=False)
+            access.restrict(self.path)
             try:
-                lock.acquire()
+                lock = locks.Lock(self.path)
             except filelock.Timeout:
                 raise OutputError(
                     f"another run is writing {self.folder / names.model_name(self.stem)}. "
@@ -45,17 +44,21 @@ class Staging:
         for path in created:
             disk.sync_folder(path.parent)
 
+    def check_claim(self) -> None:
+        if self._lock and self._lock.is_lost:
+            raise OutputError(f"another run took over {self.folder} while this one stood still.")
+
     def release(self, *, keep: bool) -> None:
         """Unlock and, unless there is work to keep, remove the folder."""
         lock, self._lock = self._lock, None
         if lock is None:
             return
         try:
-            if not keep:
+            if not keep and not lock.is_lost:
                 with suppress(OutputError):
                     self.clear()
                 with suppress(OSError):  # Windows removes it as the lock is released.
-                    (self.path / _LOCK).unlink()
+                    (self.path / locks.NAMES[0]).unlink()
         finally:
             lock.release()
         with suppress(OSError):
@@ -65,7 +68,7 @@ class Staging:
         """Remove what earlier runs left. The journal goes first, as it vouches for the rest."""
         with os_errors_as(OutputError, "clear", self.path):
             for name in sorted(os.listdir(self.path), key=lambda name: name != journal.NAME):
-                if name != _LOCK and name not in keep:
+                if name not in locks.NAMES and name not in keep:
                     path = self.path / name
                     if path.is_dir() and not path.is_symlink():  # A cluster's worker builds in one.
                         shutil.rmtree(path, ignore_errors=True)
@@ -89,11 +92,15 @@ class Staging:
             return sum(min(s.st_size, getattr(s, "st_blocks", s.st_size) * 512) for s in statuses)
         return 0
 
-    def commit(self, log: journal.Journal, shards: Sequence[str], stale: Collection[str]) -> None:
+    def commit(
+        self, log: journal.Journal, shards: Sequence[str], stale: Collection[str], access: Access
+    ) -> None:
         """Move the synced files into place. At no moment is a graph beside another's shards."""
         model, manifest = names.model_name(self.stem), names.manifest_name(self.stem)
         with os_errors_as(OutputError, "move the finished model into", self.folder):
             statuses = {name: os.stat(self.path / name) for name in (*shards, manifest, model)}
+            for name in statuses:
+                access.restrict(self.path / name)
             disk.sync_folder(self.path)
             log.begin_commit(
                 [journal.Staged(name, s.st_size, s.st_mtime_ns) for name, s in statuses.items()]

@@ -5,9 +5,10 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+import onnx
 import pytest
 
-from convert_large import SettingsError, convert_batch
+from convert_large import SettingsError, convert, convert_batch
 from tests import processes, reference
 from tests.models import contents, layered, model_of, node, save
 
@@ -176,3 +177,78 @@ def test_memory_does_not_grow_with_the_number_of_models(tmp_path):
         return processes.peak_mib(*processes.COMMAND, "batch", *folders, "--dtype", "fp16")
 
     assert peak(18) < peak(4) + 30
+
+
+BROWSER = {"naming": "transformers-js", "max_shard_size": 7000}
+
+
+def counts_in(folder):
+    section = json.loads((folder / "config.json").read_text())["transformers.js_config"]
+    return section.get("use_external_data_format", {})
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+async def test_refused_or_failed_batch_leaves_a_working_folder_as_it_was(overwrite, export, out):
+    await convert_batch(export, out, **BROWSER)
+    before = contents(out)
+    (export / "tokenizer.json").write_text("new")
+    for model in export.glob("onnx/*.onnx") if overwrite else ():
+        model.write_bytes(b"")
+    assert not (await convert_batch(export, out, dtype="fp16", overwrite=overwrite)).ok
+    assert contents(out) == before
+
+
+async def test_count_of_a_model_that_fails_stays_beside_the_new_ones(export, out):
+    await convert_batch(export, out, **BROWSER)
+    (export / "onnx/decoder_model.onnx").write_bytes(b"")
+    await convert_batch(export, out, naming="transformers-js", overwrite=True)
+    assert counts_in(out) == {"decoder_model.onnx": 2, "encoder_model.onnx": 1}
+
+
+@pytest.mark.parametrize("given", [True, 2, {"encoder_model": 1, "decoder_model.onnx": 3}, None])
+async def test_no_split_leaves_no_stale_count(given, export, out):
+    if given is None:
+        await convert_batch(export, out, **BROWSER)
+    else:
+        config = {"transformers.js_config": {"use_external_data_format": given}}
+        (export / "config.json").write_text(json.dumps(config))
+    assert (await convert_batch(export, out, split=False, overwrite=True)).ok
+    assert counts_in(out) == {}
+
+
+@pytest.mark.parametrize("victim", ["a_0.onnx.data", "a_1.onnx.data", "a.manifest.json"])
+async def test_batch_spares_the_data_files_of_its_other_sources(victim, tmp_path, out):
+    first = small(tmp_path / "a.onnx")
+    await convert(first, out, max_shard_size=7000)  # Its second shard would be removed as stale.
+    (out / victim).unlink()
+    model = layered(layers=2, width=40, seed=1)
+    onnx.save(model, out / "b.bin", save_as_external_data=True, location=victim)
+    before = (out / victim).read_bytes()
+    batch = await convert_batch([first, out / "b.bin"], out, overwrite=True)
+    assert (out / victim).read_bytes() == before
+    reference.assert_converted(out / "b.bin", batch.models[1].report.model)
+
+
+@pytest.mark.parametrize("bait", ["lost", "secret"])
+async def test_link_into_a_folder_named_blobs_does_not_open_it(bait, export, out, tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    (blobs / "secret").write_text("secret")
+    (export / "bait.onnx").symlink_to(blobs / bait)
+    (export / "vocab.txt").symlink_to(blobs / "secret")
+    batch = await convert_batch(export, out)
+    assert [item.source.name for item in batch.failed] == ["bait.onnx", "vocab.txt"]
+    assert "vocab.txt" not in contents(out)
+
+
+async def test_earlier_outputs_in_a_source_folder_are_skipped_unless_named(export, tmp_path):
+    await convert_batch(export, export / "fp16", dtype="fp16")
+    batch = await convert_batch(export, export / "int4", dtype="int4")
+    assert contents(export / "int4").keys() == contents(export / "fp16").keys()
+    assert (len(batch.models), len(batch.skipped)) == (2, 2)
+    for name in "ab":
+        assert len((await convert_batch(export / "fp16", export / "fp16" / name)).models) == 2
+
+
+def test_summary_lists_the_files_that_were_copied(export, out):
+    shown = processes.run("batch", export, out).stdout
+    assert all(str(out / n) in shown for n in ("config.json", "spiece.model", "tokenizer.json"))

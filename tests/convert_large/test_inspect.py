@@ -13,7 +13,7 @@ from convert_large import OutputError, convert, inspect, inspect_sync
 from convert_large.stages.loader.model_file import ModelFile
 from tests import processes, reference
 from tests.cases import VALID, write_case
-from tests.models import holding, layered, save
+from tests.models import contents, holding, layered, save
 
 HOSTILE = "</td></script><img src=x onerror=alert(1)>{{7*7}}\"'"
 
@@ -85,6 +85,18 @@ def test_terminal_shows_only_what_deserves_attention_and_json_is_valid(troubled)
 async def test_page_never_replaces_the_model(troubled):
     with pytest.raises(OutputError, match="source"):
         await inspect(troubled, html=troubled)
+
+
+async def test_page_replaces_only_an_earlier_page(source, troubled, tmp_path):
+    (tmp_path / "index.html").write_text("<!doctype html><title>Mine</title>")
+    before = contents(tmp_path)
+    for path in (troubled, troubled.with_name("m.onnx.data"), tmp_path / "index.html"):
+        with pytest.raises(OutputError, match="not a page of inspect"):
+            await inspect(source, html=path)
+    assert contents(tmp_path) == before
+    for model in (source, troubled):
+        await inspect(model, html=tmp_path / "page.html")
+    assert "<title>m: inspection" in (tmp_path / "page.html").read_text()
 
 
 def test_page_for_70b_or_very_many_tensors_stays_small(tmp_path):

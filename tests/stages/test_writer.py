@@ -14,9 +14,9 @@ import pytest
 from convert_large import OutputError, SettingsError, convert, verify
 from convert_large.pipeline import Map, Pipeline
 from convert_large.stages import Clip, Loader, Split, Writer
-from convert_large.stages.writer import local
+from convert_large.stages.writer import destination, local
 from tests import reference
-from tests.models import contents, holding, model_of
+from tests.models import contents, holding, layered, model_of, save
 
 
 class Stop(Exception):
@@ -125,6 +125,30 @@ async def test_damaged_output_is_not_up_to_date_and_overwrite_mends_it(source, o
     assert contents(out) == clean
 
 
+@pytest.mark.parametrize("way", ["cp -p", "mv", "all copied", "graph and manifest"])
+async def test_wrong_file_of_the_right_size_is_not_up_to_date(way, source, out, tmp_path):
+    other = tmp_path / "other"
+    await convert(save(layered(seed=1), tmp_path / "seed/model.onnx"), other)
+    await convert(source, out)
+    if way == "graph and manifest":
+        for name in ("model.onnx", "model.manifest.json"):
+            shutil.copy(out / name, other)
+        out = other
+    else:
+        move = shutil.move if way == "mv" else shutil.copy2
+        move(other / "model_0.onnx.data", out / "model_0.onnx.data")
+    if way == "all copied":
+        out = shutil.copytree(out, tmp_path / "copy")
+    with pytest.raises(OutputError, match="is damaged in tensor"):
+        await convert(source, out)
+
+
+async def test_untouched_output_is_not_read_again(source, out, monkeypatch):
+    await convert(source, out)
+    monkeypatch.setattr(destination, "find_damage", None)
+    assert (await convert(source, out)).effort.up_to_date
+
+
 @pytest.mark.parametrize("name", ["model.onnx", "model_0.onnx.data", "model.manifest.json"])
 async def test_file_in_the_way_needs_overwrite(name, source, out):
     out.mkdir()
@@ -158,11 +182,15 @@ async def test_manifest_cannot_make_overwrite_remove_other_files(source, out):
     assert precious.exists()
 
 
-@pytest.mark.parametrize("way", ["same folder", "linked folder", "symlink", "hard link"])
+@pytest.mark.parametrize(
+    "way", ["same folder", "local://", "file://", "linked folder", "symlink", "hard link"]
+)
 async def test_output_never_replaces_a_source_file(way, source, out):
     before = contents(source.parent)
     if way == "same folder":
         out = source.parent
+    elif "://" in way:
+        out = f"{way}{source.parent}"
     elif way == "linked folder":
         out.symlink_to(source.parent)
     else:
