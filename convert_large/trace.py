@@ -21,7 +21,7 @@ _HEAD, _TAIL = '{"traceEvents":[', "\n]}\n"
 _FLUSH_SECONDS = 0.25
 
 
-class Trace(anyio.AsyncContextManagerMixin):
+class Trace:
     """`async with Trace(path) as trace:`, then pass `trace` as a listener.
 
     Each model is a process and each worker a thread. Events go to the file as they come, so that
@@ -38,8 +38,15 @@ class Trace(anyio.AsyncContextManagerMixin):
         if isinstance(event, Span):
             self._spans.append(event)
 
+    async def __aenter__(self) -> Self:
+        self._session = self._recording()
+        return await self._session.__aenter__()
+
+    async def __aexit__(self, *failure: Any) -> bool | None:
+        return await self._session.__aexit__(*failure)
+
     @asynccontextmanager
-    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+    async def _recording(self) -> AsyncIterator[Self]:
         with Threads() as threads:
             await threads.run(self._create)
             closing = anyio.Event()

@@ -1,5 +1,6 @@
 """Page-aligned buffers, reused, under one budget in bytes."""
 
+import asyncio
 import mmap
 import sys
 from contextlib import suppress
@@ -41,7 +42,7 @@ class BufferPool:
         self.limit = parse_size(max_memory, "--max-memory", minimum=1)
         self._allocated = 0
         self._idle: list[Bytes] = []
-        self._turn = anyio.Lock(fast_acquire=True)  # First come, first served.
+        self._turn = asyncio.Lock()  # First come, first served.
         self._returned = anyio.Event()
 
     async def take(self, size: int) -> Bytes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from convert_large.pipeline import dtypes
 from convert_large.pipeline.errors import StageError
@@ -32,7 +32,7 @@ class Chunk:
     def of(cls, values: npt.ArrayLike, name: str = "weight") -> Chunk:
         """Return a copy of an array as a chunk, to try a stage alone."""
         array = np.array(values, order="C")
-        data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        data_type = dtypes.data_type_of(array.dtype)
         proto = TensorProto(name=name, data_type=data_type, dims=array.shape)
         tensor = Tensor(Place(proto, name, is_initializer=True), data_type, array.shape)
         return cls(tensor, 0, array.size, array.reshape(-1).view(np.uint8))

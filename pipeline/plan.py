@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
-from onnx import AttributeProto, ModelProto, TensorProto, helper
+from onnx import AttributeProto, ModelProto, TensorProto
 
 from convert_large.pipeline import dtypes
 from convert_large.pipeline.errors import ModelError, StageError
@@ -110,7 +110,7 @@ class Plan:
             floats.ClearField("floats")
         for field in dtypes.DATA_FIELDS:
             proto.ClearField(field)
-        proto.data_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        proto.data_type = dtypes.data_type_of(dtype)
 
     def derive(self, proto: TensorProto, whole: Place, part: Part) -> None:
         """Declare that the stage's chunk half fills a new, empty tensor from another's values."""

@@ -21,9 +21,7 @@ from tests import reference
 def check(source):
     with tempfile.TemporaryDirectory() as out:
         report = convert_sync(source, out, max_shard_size="200MB")
-        reference.assert_converted(
-            source, report.model, spare={f.tensor for f in report.left_alone}
-        )
+        reference.assert_converted(source, report.model)  # So no mask may have been left.
         onnx.checker.check_model(report.model, full_check=True)
         converted = reference.session(report.model)
         print(f"{source}: equals the reference, in {len(report.files) - 1} shards")

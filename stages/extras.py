@@ -18,4 +18,10 @@ def import_extra(module: str, extra: str) -> Any:
 
 def import_onnxruntime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It reports usage by default.
-    return import_extra("onnxruntime", "onnxruntime")
+    try:
+        return importlib.import_module("onnxruntime")
+    except ModuleNotFoundError:
+        raise SettingsError(
+            "this needs onnxruntime. Install convert-large with its `onnxruntime` extra, or "
+            "another build such as onnxruntime-gpu, but not both."
+        ) from None

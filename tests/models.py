@@ -67,7 +67,10 @@ def save(model, path, external=True):
     data.unlink(missing_ok=True)
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    onnx.save(copy, path, save_as_external_data=external, location=data.name)
+    threshold = 1060  # Some releases count a header of 33 bytes.
+    onnx.save(
+        copy, path, save_as_external_data=external, location=data.name, size_threshold=threshold
+    )
     return path
 
 

@@ -15,7 +15,7 @@ def messages(message):
     yield message
     for field, value in message.ListFields():
         if field.message_type:
-            for child in value if field.is_repeated else [value]:
+            for child in value if hasattr(value, "extend") else [value]:
                 yield from messages(child)
 
 

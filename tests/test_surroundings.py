@@ -101,7 +101,7 @@ def test_data_file_that_the_locale_cannot_spell_gets_one_line(command, source, o
     ],
 )
 def test_python_that_lacks_constants_and_calls(lack, source, out):
-    code = "import fcntl, mmap, os, sys; sys.modules['_ctypes'] = None\n" + "".join(
+    code = "import fcntl, mmap, os, sys, onnx; sys.modules['ctypes'] = None\n" + "".join(
         "vars({}).pop('{}', None)\n".format(*name.split(".")) for name in lack.split()
     )
     assert [patched(code, source, out) for _ in range(2)] == [0, 0]

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper
 
+from convert_large.pipeline import dtypes
 from convert_large.pipeline.dtypes import Array, numpy_dtype
 from convert_large.stages.extras import import_onnxruntime
 from convert_large.stages.graph.editing import anonymous
@@ -51,7 +52,7 @@ class Kernels:
                 and value.dtype.kind != "U"
             ):
                 # Types that numpy itself lacks cannot be fed, but can be stored.
-                graph.initializer.append(numpy_helper.from_array(value, name))
+                graph.initializer.append(dtypes.to_proto(value, name))
             elif name:
                 graph.input.append(helper.make_value_info(name, _type_of(value, kind)))
                 feeds[name] = value
@@ -70,7 +71,7 @@ class Kernels:
         node = anonymous(proto)
         for attribute, original in zip(node.attribute, proto.attribute, strict=True):
             if attribute.type == AttributeProto.TENSOR:
-                attribute.t.CopyFrom(numpy_helper.from_array(widen(self._read(original.t))))
+                attribute.t.CopyFrom(dtypes.to_proto(widen(self._read(original.t))))
             elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES and not as_is:
                 attribute.i = FLOAT
         return node

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy.typing as npt
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
+from convert_large.pipeline import dtypes
 from convert_large.pipeline.place import Place
 from convert_large.pipeline.walk import Node, Scope, Value
 from convert_large.stages.graph.types import TypedGraph
@@ -59,7 +60,7 @@ class Editor:
         return output
 
     def add_constant(self, scope: Scope, name: str, values: npt.NDArray[Any]) -> str:
-        tensor = numpy_helper.from_array(values, self.fresh_name(name))
+        tensor = dtypes.to_proto(values, self.fresh_name(name))
         return self.add_initializer(scope, tensor).name
 
     def add_initializer(self, scope: Scope, tensor: TensorProto) -> TensorProto:

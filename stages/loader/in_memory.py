@@ -81,10 +81,11 @@ class MemoryModel:
             if isinstance(source, TensorProto) and field.name in dtypes.DATA_FIELDS:
                 continue
             value, copy = getattr(source, field.name), getattr(target, field.name)
-            if field.is_repeated and field.number in wire.nested_fields(source.DESCRIPTOR):
+            is_repeated = hasattr(value, "extend")  # protobuf has changed how a field says so.
+            if is_repeated and field.number in wire.nested_fields(source.DESCRIPTOR):
                 for item in value:
                     self._copy(item, copy.add())
-            elif field.is_repeated:
+            elif is_repeated:
                 copy.extend(value)
             elif source.HasField(field.name) and field.message_type:
                 self._copy(value, copy)

@@ -64,7 +64,8 @@ def quantize(rows: Array, scheme: Scheme) -> Quantized:
         if x.dtype != np.float32 or not x.flags.c_contiguous:
             x = _scratch("slab", x.shape)
             for tile in _cut(x.shape, _TILE):
-                x[tile] = widened(values[slab][tile].mT).mT if axis else widened(values[slab][tile])
+                part = values[slab][tile]
+                x[tile] = widened(part.swapaxes(1, 2)).swapaxes(1, 2) if axis else widened(part)
         scales[slab], zeros[slab] = _fit(x, codes[slab], scheme, result)
     return result
 

@@ -121,7 +121,8 @@ async def test_class_can_retype_rename_and_reorder_tensors(split, source, out):
     after = arrays_of(report.model)
     for name in ("w0", "w5", "b0"):
         expected = reference.clipped(arrays_of(source)[name]).astype(np.float16)
-        np.testing.assert_array_equal(after[f"{name}_half"], expected, strict=True)
+        assert after[f"{name}_half"].dtype == expected.dtype
+        np.testing.assert_array_equal(after[f"{name}_half"], expected)
     assert after["floor"] == -65504
     assert (await verify(out)).ok
 
