@@ -1,10 +1,12 @@
 """The names that `convert_large` exports."""
 
-from convert_large.batch import BatchItem, BatchReport, convert_batch, convert_batch_sync
-from convert_large.comparison import Comparison, calibrate, compare, compare_sync
-from convert_large.conversion import convert, convert_sync
-from convert_large.inspection import Inspection, inspect, inspect_sync
-from convert_large.options import Options
+from convert_large.jobs.batch import BatchItem, BatchReport, convert_batch, convert_batch_sync
+from convert_large.jobs.compare import Comparison, calibrate, compare, compare_sync
+from convert_large.jobs.convert import convert, convert_sync
+from convert_large.jobs.inspect import Inspection, inspect, inspect_sync
+from convert_large.jobs.options import Options
+from convert_large.jobs.trace import Trace
+from convert_large.jobs.verify import Verification, verify, verify_sync
 from convert_large.pipeline import (
     ConversionError,
     ModelError,
@@ -13,8 +15,6 @@ from convert_large.pipeline import (
     SettingsError,
     StageError,
 )
-from convert_large.trace import Trace
-from convert_large.verification import Verification, verify, verify_sync
 
 __all__ = [
     "BatchItem",

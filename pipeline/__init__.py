@@ -2,7 +2,6 @@
 
 import logging
 
-from convert_large.pipeline.buffers import BufferPool
 from convert_large.pipeline.chunk import Chunk
 from convert_large.pipeline.errors import (
     ConversionError,
@@ -16,6 +15,7 @@ from convert_large.pipeline.pipeline import Pipeline
 from convert_large.pipeline.plan import Plan
 from convert_large.pipeline.report import Effort, Finding, OutputFile, Report
 from convert_large.pipeline.run import Run
+from convert_large.pipeline.running.buffers import BufferPool
 from convert_large.pipeline.stage import Map, Sink, Source, Stage
 from convert_large.pipeline.tensor import Tensor
 

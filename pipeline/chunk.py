@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 from onnx import TensorProto
 
-from convert_large.pipeline import dtypes
 from convert_large.pipeline.errors import StageError
-from convert_large.pipeline.place import Place
+from convert_large.pipeline.graph.place import Place
+from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.report import Finding
 from convert_large.pipeline.tensor import Address, Tensor
 

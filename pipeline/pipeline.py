@@ -10,20 +10,20 @@ from time import perf_counter
 
 import anyio
 
-from convert_large.pipeline.apply import noting
-from convert_large.pipeline.buffers import BufferPool
 from convert_large.pipeline.errors import SettingsError
 from convert_large.pipeline.events import Ended, Listener, Notice
+from convert_large.pipeline.numbers.sizes import Size
 from convert_large.pipeline.plan import Plan
-from convert_large.pipeline.planning import make_plan
 from convert_large.pipeline.report import Effort, Report
 from convert_large.pipeline.run import Run
-from convert_large.pipeline.runner import Runner
-from convert_large.pipeline.schedule import Schedule
-from convert_large.pipeline.sizes import Size
+from convert_large.pipeline.running.apply import noting
+from convert_large.pipeline.running.buffers import BufferPool
+from convert_large.pipeline.running.planning import make_plan
+from convert_large.pipeline.running.runner import Runner
+from convert_large.pipeline.running.schedule import Schedule
+from convert_large.pipeline.running.stream import ChunkStream
+from convert_large.pipeline.running.threads import Threads, in_own_task, task_group
 from convert_large.pipeline.stage import ChunkFunction, Map, Sink, Stage
-from convert_large.pipeline.stream import ChunkStream
-from convert_large.pipeline.threads import Threads, in_own_task, task_group
 
 MAX_WORKERS = 256
 _running_sinks: set[int] = set()

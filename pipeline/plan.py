@@ -11,14 +11,14 @@ import numpy as np
 import numpy.typing as npt
 from onnx import AttributeProto, ModelProto, TensorProto
 
-from convert_large.pipeline import dtypes
 from convert_large.pipeline.errors import ModelError, StageError
-from convert_large.pipeline.place import Place
+from convert_large.pipeline.graph.place import Place
+from convert_large.pipeline.graph.uses import mark_uses
+from convert_large.pipeline.graph.walk import Walk
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.sizes import KIB, MIB
 from convert_large.pipeline.report import Finding
-from convert_large.pipeline.sizes import KIB, MIB
 from convert_large.pipeline.tensor import Part, Tensor
-from convert_large.pipeline.uses import mark_uses
-from convert_large.pipeline.walk import Walk
 
 if TYPE_CHECKING:
     from convert_large.pipeline.stage import Stage

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from convert_large.pipeline import dtypes
 from convert_large.pipeline.events import Event, Listener, Notice
+from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.plan import Plan
 from convert_large.pipeline.report import Effort, Finding, OutputFile, Report, merge_findings
-from convert_large.pipeline.schedule import Schedule
+from convert_large.pipeline.running.schedule import Schedule
+from convert_large.pipeline.running.threads import Threads
 from convert_large.pipeline.stage import Stage
 from convert_large.pipeline.tensor import Tensor
-from convert_large.pipeline.threads import Threads
 
 ChunkKey = tuple[Tensor, int]
 """One of the plan's tensors, and the start of a chunk of it."""

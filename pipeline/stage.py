@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from convert_large.pipeline.chunk import Chunk
-from convert_large.pipeline.dtypes import Array
+from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.plan import Plan
 from convert_large.pipeline.tensor import Tensor
 

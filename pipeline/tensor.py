@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from convert_large.pipeline import dtypes
-from convert_large.pipeline.place import Place
+from convert_large.pipeline.graph.place import Place
+from convert_large.pipeline.numbers import dtypes
 
 if TYPE_CHECKING:
     from convert_large.pipeline.stage import Stage

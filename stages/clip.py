@@ -7,10 +7,10 @@ import numpy as np
 from onnx import TensorProto
 
 from convert_large.pipeline import Chunk, Finding, Plan, Stage, Tensor
-from convert_large.pipeline.place import Role
-from convert_large.pipeline.roles import give_roles
-from convert_large.stages.limits import FP16_MAX, Float32Array, beyond, largest
-from convert_large.stages.patterns import Patterns, place_names
+from convert_large.pipeline.graph.patterns import Patterns, place_names
+from convert_large.pipeline.graph.place import Role
+from convert_large.pipeline.graph.roles import give_roles
+from convert_large.pipeline.numbers.limits import FP16_MAX, Float32Array, beyond, largest
 
 _FEWEST_VALUES = 100
 _NEAR_THE_LIMIT = FP16_MAX / np.float32(16)

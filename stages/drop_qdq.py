@@ -8,24 +8,18 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import TensorProto
 
-from convert_large.pipeline import Plan, Stage, dtypes
-from convert_large.pipeline.dtypes import Array
-from convert_large.pipeline.walk import Node, Value
-from convert_large.stages.graph.annotations import mend_value_info
-from convert_large.stages.graph.editing import Editor
-from convert_large.stages.graph.inlining import inlined
-from convert_large.stages.graph.types import TypedGraph
-from convert_large.stages.patterns import Keep
-from convert_large.stages.targets import TargetSpec, load_target, target_name
+from convert_large.pipeline import Plan, Stage
+from convert_large.pipeline.graph.annotations import mend_value_info
+from convert_large.pipeline.graph.editing import Editor
+from convert_large.pipeline.graph.inlining import inlined
+from convert_large.pipeline.graph.patterns import Keep
+from convert_large.pipeline.graph.targets import TargetSpec, load_target, target_name
+from convert_large.pipeline.graph.types import TypedGraph
+from convert_large.pipeline.graph.walk import Node, Value
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.dtypes import Array
 
-_8_BITS = (TensorProto.INT8, TensorProto.UINT8)
-_16_BITS = (*_8_BITS, TensorProto.INT16, TensorProto.UINT16)
-_ORDERED = ("MaxPool", "ReduceMax", "ReduceMin")  # A negative scale would reverse the order.
-_MOVES = "Reshape Transpose Gather GatherElements Squeeze Unsqueeze Flatten Expand Tile Slice"
-_OPERATORS = {
-    **dict.fromkeys(_MOVES.split(), _16_BITS),
-    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "Resize", *_ORDERED), _8_BITS),
-}
+_INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 
 
 class DropQDQ(Stage):
@@ -83,7 +77,7 @@ class _Pairs:
     def chain_before(self, quantize: Node) -> list[Node] | None:
         """Return the DequantizeLinear and the operators that lead from it, if the pair can go."""
         chain, node = list[Node](), self._maker(quantize)
-        while node and node.op in _OPERATORS:
+        while node and node.facts.integer_bits:
             # What something else reads must stay a float.
             if node.scope is not quantize.scope or self._readers[node.scope, node.outputs[0]] > 1:
                 return None
@@ -92,7 +86,7 @@ class _Pairs:
         if not chain or not node or node.op != "DequantizeLinear":
             return None
         data_type = self._graph.type_of(node.scope, node.inputs[0])
-        if data_type not in _16_BITS or data_type != self._graph.type_of(
+        if data_type not in _INTEGERS or data_type != self._graph.type_of(
             quantize.scope, quantize.outputs[0]
         ):
             return None
@@ -114,15 +108,11 @@ class _Pairs:
 
     def _parameters(self, node: Node) -> tuple[int, float, int] | None:
         """Return the scale's type, the scale and the zero point, if they are single constants."""
-        signature, attributes = (
-            self._graph.signatures[node],
-            {a.name: a.i for a in node.proto.attribute},
-        )
         arrays = [self._single(node, name) for name in node.inputs[1:3] if name]
         if (
-            not signature
+            not self._graph.signatures[node]
             or not arrays
-            or attributes.get("precision")
+            or node.attribute("precision", 0)
             or any(a is None for a in arrays)
         ):
             return None
@@ -143,19 +133,17 @@ class _Pairs:
         return self._plan.read(tensor) if tensor and tensor.size == 1 else None
 
     def _takes(self, node: Node, data_type: int, scale: float) -> bool:
-        signature, settings = (
-            self._graph.signatures[node],
-            {a.name: a.s for a in node.proto.attribute},
-        )
+        signature = self._graph.signatures[node]
         interpolates = node.op == "Resize" and (
-            settings.get("mode", b"nearest") != b"nearest"
-            or settings.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
+            node.attribute("mode", b"nearest") != b"nearest"
+            or node.attribute("coordinate_transformation_mode", b"") == b"tf_crop_and_resize"
         )
         return (
             signature is not None
-            and data_type in _OPERATORS[node.op]
+            and dtypes.bits(data_type) <= node.facts.integer_bits
             and not interpolates
-            and not (node.op in _ORDERED and (scale < 0 or any(node.outputs[1:])))
+            # A negative scale would reverse the order.
+            and not (node.facts.selects and (scale < 0 or any(node.outputs[1:])))
             and not self._keep.holds(node)
             and self._target.supports(signature, frozenset([signature.input(0)]), data_type)
         )

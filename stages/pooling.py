@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convert_large.pipeline.dtypes import Array
-from convert_large.stages.narrowing import widened
+from convert_large.pipeline.numbers.casts import widened
+from convert_large.pipeline.numbers.dtypes import Array
 
 _BAND = 2**20  # Values per pass: enough that threads rarely meet at the interpreter's lock.
 # numpy pays for each run of neighbours that it reduces, so the quickest call depends on the length.

@@ -1,7 +1,7 @@
 """Split: give each large tensor its address in a data file."""
 
 from convert_large.pipeline import Plan, SettingsError, Stage, Tensor
-from convert_large.pipeline.sizes import (
+from convert_large.pipeline.numbers.sizes import (
     GIB,
     KIB,
     MIB,
@@ -12,8 +12,8 @@ from convert_large.pipeline.sizes import (
     round_up,
 )
 from convert_large.pipeline.stage import Phase
+from convert_large.pipeline.storage.file_names import NAMINGS, shard_name
 from convert_large.pipeline.tensor import Address
-from convert_large.stages.names import NAMINGS, shard_name
 from convert_large.stages.ties import merge_ties
 
 _DEFAULT_THRESHOLD = 1024

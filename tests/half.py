@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from convert_large.comparison.execution import Execution
-from convert_large.comparison.model import LazyModel
+from convert_large.pipeline.execution.interpreter import Execution
+from convert_large.pipeline.execution.lazy_model import LazyModel
 from convert_large.stages import Loader
 from tests import reference
 

@@ -36,28 +36,28 @@ def test_demo(tmp_path):
 
 
 def test_demo_model_converts_after_onnx_has_loaded_and_saved_it(tmp_path, out):
-    script("make_llama.py", tmp_path / "llama")
+    script("models/make_llama.py", tmp_path / "llama")
     onnx.save(onnx.load(tmp_path / "llama/model.onnx"), source := tmp_path / "again.onnx")
     reference.assert_converted(source, convert_sync(source, out).model)
 
 
 def test_custom_stage(source, out):
-    script("example_stage.py", source, out)
+    script("examples/stage.py", source, out)
     weight = arrays_of(source)["w1"]
     expected = np.where(abs(weight) < 1e-3, 0, weight)
     np.testing.assert_equal(arrays_of(out / "model.onnx")["w1"], expected)
 
 
 def test_custom_sink(source, tmp_path):
-    script("example_sink.py", source, tmp_path / "pack")
+    script("examples/sink.py", source, tmp_path / "pack")
     offset = json.loads((tmp_path / "pack.json").read_text())["w2"]
     packed = np.fromfile(tmp_path / "pack", np.float32, 250 * 250, offset=offset)
     np.testing.assert_equal(packed, reference.clipped(arrays_of(source)["w2"]).ravel())
 
 
 def test_resumable_batch(source, out):
-    assert "read 1506020 bytes" in script("example_batch.py", source, out)
-    assert "read 0 bytes" in script("example_batch.py", source, out)
+    assert "read 1506020 bytes" in script("examples/batch.py", source, out)
+    assert "read 0 bytes" in script("examples/batch.py", source, out)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ import onnx
 import pytest
 
 from convert_large import ConversionError, convert_sync, inspect_sync, verify_sync
-from convert_large.batch.lists import read_list
-from convert_large.pipeline.sizes import parse_size
-from convert_large.stages import checksums
+from convert_large.jobs.batch.lists import read_list
+from convert_large.pipeline.numbers.sizes import parse_size
+from convert_large.pipeline.storage import checksums
 from convert_large.stages.writer import journal
 from tests import processes
 from tests.cases import write_case

@@ -1,4 +1,4 @@
-"""A quick share of scripts/interruptions.py, which kills real processes."""
+"""A quick share of scripts/checks/interruptions.py, which kills real processes."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "interruptions.py"
+SCRIPT = Path(__file__).parents[1] / "scripts/checks/interruptions.py"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")

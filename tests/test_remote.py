@@ -32,9 +32,9 @@ from convert_large import (
 )
 from convert_large.cli import arguments, commands
 from convert_large.pipeline import Map, Pipeline
+from convert_large.pipeline.running.cluster import Cluster
+from convert_large.pipeline.storage import locate, remote, requests
 from convert_large.stages import Clip, Loader, Split, Writer
-from convert_large.stages.storage import locate, remote, requests
-from convert_large.stages.writer.cluster import Cluster
 from tests import processes, reference
 from tests.cases import write_case
 from tests.cases.building import relocate
@@ -132,7 +132,7 @@ def test_next_run_removes_a_killed_runs_shards_but_not_a_live_ones(
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     stalls = (
         "import sys, time; from convert_large import convert_sync;"
-        "from convert_large.stages.storage import Url;"
+        "from convert_large.pipeline.storage import Url;"
         "Url.upload = lambda *_: print(flush=True) or time.sleep(60);"
         "convert_sync(*sys.argv[1:])"
     )

@@ -11,8 +11,8 @@ import pytest
 
 from convert_large import OutputError, convert, convert_sync, verify_sync
 from convert_large.pipeline import Pipeline
+from convert_large.pipeline.storage import locks
 from convert_large.stages import Loader, Split, Writer
-from convert_large.stages.storage import locks
 from tests import processes, reference
 from tests.cases.building import set_entry
 
@@ -122,7 +122,7 @@ def test_without_flock_a_run_killed_on_another_host_blocks_nobody(no_flock, sour
     code = f"""
 import fcntl, os, socket
 from convert_large.stages import Clip
-from convert_large.stages.storage import locks
+from convert_large.pipeline.storage import locks
 def refuse(*_): raise OSError({no_flock}, "")
 fcntl.flock, socket.gethostname, locks.LEASE_SECONDS = refuse, lambda: "another-host", 0.5
 Clip.process = lambda *_: os._exit(9)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from convert_large import __version__
-from convert_large.options import Options
+from convert_large.jobs.options import Options
 
 _OTHER_COMMANDS = """\
 other commands, each with its own --help:

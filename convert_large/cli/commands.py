@@ -18,7 +18,7 @@ from convert_large.cli.progress import Progress
 from convert_large.cli.stopping import stopping_on_signals
 from convert_large.cli.text import new_console, say
 from convert_large.pipeline import ConversionError, SettingsError
-from convert_large.stages.storage import Url
+from convert_large.pipeline.storage import Url
 
 T = TypeVar("T")
 
@@ -38,14 +38,14 @@ def run(arguments: Namespace) -> int:
 
 
 def _convert(arguments: Namespace) -> int:
-    from convert_large.conversion import convert_sync
+    from convert_large.jobs.convert import convert_sync
 
     job = partial(convert_sync, arguments.source, arguments.out, **arguments.options)
     return _run(job, summary.show_report, arguments, advice=_RESUME)
 
 
 def _batch(arguments: Namespace) -> int:
-    from convert_large.batch import convert_batch_sync
+    from convert_large.jobs.batch import convert_batch_sync
 
     *sources, out = arguments.paths
     job = partial(
@@ -55,14 +55,14 @@ def _batch(arguments: Namespace) -> int:
 
 
 def _verify(arguments: Namespace) -> int:
-    from convert_large.verification import verify_sync
+    from convert_large.jobs.verify import verify_sync
 
     job = partial(verify_sync, arguments.out)
     return _run(job, summary.show_verification, arguments, summary.damage_messages)
 
 
 def _compare(arguments: Namespace) -> int:
-    from convert_large.comparison import compare_sync
+    from convert_large.jobs.compare import compare_sync
 
     names = ("source", "converted", "inputs", "seed", "logits", "min_cosine", "max_kl")
     job = partial(compare_sync, **{k: v for k, v in vars(arguments).items() if k in names})
@@ -71,7 +71,7 @@ def _compare(arguments: Namespace) -> int:
 
 def _inspect(arguments: Namespace) -> int:
     from convert_large.cli.inspection import show_inspection
-    from convert_large.inspection import inspect_sync
+    from convert_large.jobs.inspect import inspect_sync
 
     settings = {"values": arguments.values, "html": arguments.html, **arguments.options}
     return _run(partial(inspect_sync, arguments.model, **settings), show_inspection, arguments)

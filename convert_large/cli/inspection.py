@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from convert_large.cli.text import count, say, table
-from convert_large.inspection.result import Inspection, overview
+from convert_large.jobs.inspect.result import Inspection, overview
 
 _FEW = 10
 

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from convert_large.cli.text import count, plain, say
 from convert_large.pipeline import Advanced, Ended, Event, Notice, Queued, Started
-from convert_large.pipeline.sizes import format_size
+from convert_large.pipeline.numbers.sizes import format_size
 
 LINE_SECONDS = 5.0
 _RATE_SECONDS = 20.0

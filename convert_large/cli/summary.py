@@ -9,12 +9,12 @@ from rich.console import Console
 
 from convert_large.cli.text import MAX_ROWS, count, say, table
 from convert_large.pipeline import ConversionError, Finding, Report
-from convert_large.pipeline.sizes import format_size
+from convert_large.pipeline.numbers.sizes import format_size
 
 if TYPE_CHECKING:
-    from convert_large.batch import BatchItem, BatchReport
-    from convert_large.comparison import Comparison
-    from convert_large.verification import Verification
+    from convert_large.jobs.batch import BatchItem, BatchReport
+    from convert_large.jobs.compare import Comparison
+    from convert_large.jobs.verify import Verification
 
 _WORST = 5
 _TITLES = {"left alone": "Left alone, although beyond the range of FP16"}

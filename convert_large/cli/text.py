@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from convert_large.names import printable
+from convert_large.jobs.printable import printable
 
 MAX_ROWS = 20
 

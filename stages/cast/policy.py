@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from convert_large.pipeline import SettingsError, operators
-from convert_large.pipeline.walk import Node, Value
-from convert_large.stages.cast.rules import A_FEW, Misfits, Rules
-from convert_large.stages.graph.editing import USUAL_OPSET, body
-from convert_large.stages.graph.flow import BRANCH, CARRY, FLOATS, Flow, Step, Use
-from convert_large.stages.graph.signatures import FLOAT, FLOAT16, signature
-from convert_large.stages.limits import LARGEST
-from convert_large.stages.patterns import Keep, Patterns
-from convert_large.stages.targets import Target
+from convert_large.pipeline import SettingsError
+from convert_large.pipeline.graph.editing import USUAL_OPSET, body
+from convert_large.pipeline.graph.flow import BRANCH, CARRY, FLOATS, Flow, Step, Use
+from convert_large.pipeline.graph.patterns import Keep, Patterns
+from convert_large.pipeline.graph.signatures import FLOAT, FLOAT16, signature
+from convert_large.pipeline.graph.targets import Target
+from convert_large.pipeline.graph.uses import A_FEW
+from convert_large.pipeline.graph.walk import Node, Value
+from convert_large.pipeline.numbers.limits import LARGEST
+from convert_large.stages.cast.rules import Misfits, Rules
 
 HEADROOM = 16
 """A writer into the residual stream computes a result this many times too small."""
@@ -118,10 +119,7 @@ class Policy:
         if step.op == BRANCH:
             return True
         # Indices and comparisons jump where values are rounded. Dropout's mask does not.
-        if (
-            len(step.outputs) < sum(map(bool, node.outputs))
-            and step.op not in operators.SAFE_EXTRAS
-        ):
+        if len(step.outputs) < sum(map(bool, node.outputs)) and not step.facts.safe_extras:
             return False
         if wishes.keep.holds(node):
             return False
@@ -145,7 +143,7 @@ class Policy:
 
     def _fixed_variables(self, step: Step) -> set[str]:
         assert step.signature
-        exact, allowed = operators.EXACT_INPUTS.get(step.op, ()), step.signature.allowed
+        exact, allowed = step.facts.exact, step.signature.allowed
         slots = {operand.slot: step.signature.input(operand.slot) for operand in step.inputs}
         return {
             name for slot, name in slots.items() if slot in exact or len(allowed.get(name, ())) < 2
@@ -215,7 +213,7 @@ class Policy:
             if signature.allows(variable, FLOAT)
         }
         results = list(self._results(step))
-        if step.op in operators.RETYPABLE:
+        if step.facts.retypable:
             new.update((variable, FLOAT) for variable, _ in results)
         elif any(variable not in new and self._types[v] != FLOAT for variable, v in results):
             return  # An attribute decides the result's type, as in RandomNormal.

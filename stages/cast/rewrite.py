@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from convert_large.pipeline import operators
-from convert_large.pipeline.place import Place
-from convert_large.pipeline.walk import Node, Scope, Value
+from convert_large.pipeline.graph.editing import Editor, body
+from convert_large.pipeline.graph.flow import FLOATS, Flow, Operand
+from convert_large.pipeline.graph.place import Place
+from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT, FLOAT16
+from convert_large.pipeline.graph.uses import A_FEW
+from convert_large.pipeline.graph.walk import Node, Scope, Value
 from convert_large.stages.cast.policy import HEADROOM, Typing
-from convert_large.stages.cast.rules import A_FEW
-from convert_large.stages.graph.editing import Editor, body
-from convert_large.stages.graph.flow import FLOATS, Flow, Operand
-from convert_large.stages.graph.signatures import BFLOAT16, FLOAT, FLOAT16
 
 _SUFFIXES: dict[int, str] = {FLOAT: "fp32", FLOAT16: "fp16", BFLOAT16: "bf16"}
 
@@ -148,7 +147,7 @@ class Rewrite:
         for slot in range(len(proto.input)):
             if not (operand := self._flow.operand((node, slot))):
                 continue
-            if node.op in operators.ANY_TYPE:
+            if 0 in node.facts.ignored:
                 proto.input[slot] = next(iter(self._versions_of(operand.value).values()))
                 continue
             name = self._get(scope, operand.value, self._wanted(operand))
@@ -168,7 +167,7 @@ class Rewrite:
                 name = self._name_for(value, data_type)
             self._versions[value][data_type] = name
             proto.output[slot] = self._scale_up(scope, name) if scaled else name
-            if node.op in operators.RETYPABLE and self._graph.types[value] != data_type:
+            if node.facts.retypable and self._graph.types[value] != data_type:
                 self._set_result_type(node, data_type)
 
     def _replace_cast_like(self, node: Node) -> None:

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 from onnx import TensorProto
 
-from convert_large.pipeline import operators
-from convert_large.pipeline.walk import Value
-from convert_large.stages.graph.flow import CARRY, Flow, Step, outputs_of
-from convert_large.stages.graph.signatures import FLOAT
+from convert_large.pipeline.graph.flow import CARRY, Flow, Step, outputs_of
+from convert_large.pipeline.graph.signatures import FLOAT
+from convert_large.pipeline.graph.uses import A_FEW
+from convert_large.pipeline.graph.walk import Value
 
-A_FEW = 8
-"""A constant of more values than this is taken for a weight."""
 _SMALL_INTEGERS = (TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8)
 
 Misfits = Callable[[Value], bool]
@@ -44,7 +42,7 @@ class Rules:
         flow, values = self._flow, []
         for step in flow.steps:
             makes_integers = step.op in ("Cast", "CastLike") and not step.outputs
-            slots = (0,) if makes_integers else operators.EXACT_INPUTS.get(step.op, ())
+            slots = (0,) if makes_integers else step.facts.exact
             values += [operand.value for operand in step.inputs if operand.slot in slots]
             if 0 in slots:
                 self.float32.add(step)
@@ -71,7 +69,7 @@ class Rules:
         """Rules 1 and 3: norms, Softmax and divisors, back to the last heavy step."""
         flow, values = self._flow, []
         for step in flow.steps:
-            if step.op in operators.SENSITIVE or self._is_square(step):
+            if step.facts.sensitive or self._is_square(step):
                 self.float32.add(step)
                 values += [operand.value for operand in step.inputs]
             elif self._divides_by_variable(step):
@@ -86,16 +84,16 @@ class Rules:
         A convolution counts only if a norm follows. Without one, nothing lets the stream grow.
         """
         flow, writers = self._flow, set()
-        sums = [s for s in flow.steps if s.op in operators.SUMS and len(flow.variables(s)) > 1]
+        sums = [s for s in flow.steps if s.facts.sums and len(flow.variables(s)) > 1]
         # GELU's x + x³ looks like a skip connection.
         cubes = outputs_of(step for step in flow.steps if step.op == "Pow")
         polynomials = set(flow.readers_of(outputs_of(flow.downstream(cubes, flow.passes_on))))
         sums = [step for step in sums if step not in polynomials]
-        normed = [s for s in sums if s in near_sensitive or s.op in operators.SENSITIVE]
-        for steps, kinds in ((sums, operators.PRODUCTS), (normed, operators.CONVOLUTIONS)):
+        normed = [s for s in sums if s in near_sensitive or s.facts.sensitive]
+        for steps, kind in ((sums, "product"), (normed, "convolution")):
             terms = [operand.value for step in steps for operand in step.inputs]
             makers = flow.makers_beyond(terms, flow.passes_on)
-            writers |= {maker for maker in makers if maker.op in kinds and maker.weights}
+            writers |= {maker for maker in makers if getattr(maker.facts, kind) and maker.weights}
         for step in flow.steps:  # A Gemm can add the stream itself.
             if (
                 step.op == "Gemm"
@@ -115,12 +113,10 @@ class Rules:
             step
             for step in flow.steps
             if step.op in ("Pow", "ReduceSumSquare") or self._is_square(step)
-            if step.inputs and not self._made_by(step.inputs[0].value, operators.BOUNDED)
+            if step.inputs and not self._is_bounded(step.inputs[0].value)
             if not self._made_by(step.inputs[0].value, ("Add", "ReduceSum"))  # That is a root.
         )
-        summed = flow.downstream(
-            squares, lambda s: s.op in ("Add", "ReduceSum") or s.op in operators.MOVES
-        )
+        summed = flow.downstream(squares, lambda s: s.op in ("Add", "ReduceSum") or s.facts.moves)
         for step in flow.readers_of([*squares, *outputs_of(summed)]):
             if step.heavy and step not in self.writers:
                 self.float32.add(step)
@@ -161,7 +157,7 @@ class Rules:
                 step.frozen
                 or from_integers
                 or step.op == CARRY
-                or step.op in operators.UNBOUNDED
+                or step.facts.unbounded
                 or _accumulates_or_shows_mask(step)
                 or self._is_square(step)
                 or self._divides_by_variable(step)
@@ -194,16 +190,14 @@ class Rules:
         self.float32.update(
             step
             for step in flow.readers_of(wide)
-            if any(
-                o.value in wide and o.slot == operators.mask_slot(step.node) for o in step.inputs
-            )
+            if any(o.value in wide and o.slot == step.facts.mask for o in step.inputs)
         )
 
     def _quantized(self) -> None:
         """Runtimes fuse DequantizeLinear into its reader, unless a Cast comes between."""
         flow = self._flow
         values = outputs_of(step for step in flow.steps if step.op == "DequantizeLinear")
-        values += outputs_of(flow.downstream(values, lambda step: step.op in operators.MOVES))
+        values += outputs_of(flow.downstream(values, lambda step: step.facts.moves))
         self.float32.update(step for step in flow.readers_of(values) if not step.weights)
 
     def _is_square(self, step: Step) -> bool:
@@ -216,13 +210,16 @@ class Rules:
     def _divides_by_variable(self, step: Step) -> bool:
         return step.op == "Div" and any(operand.slot == 1 for operand in self._flow.variables(step))
 
+    def _is_bounded(self, value: Value) -> bool:
+        return value in self._flow.maker and self._flow.maker[value].facts.bounded
+
     def _made_by(self, value: Value, ops: Iterable[str]) -> bool:
         return value in self._flow.maker and self._flow.maker[value].op in ops
 
 
 def _accumulates_or_shows_mask(step: Step) -> bool:
     if step.op in ("ScatterND", "ScatterElements"):
-        return any(a.name == "reduction" and a.s != b"none" for a in step.node.proto.attribute)
+        return step.node.attribute("reduction", b"none") != b"none"
     return step.op.endswith("Attention") and any(step.node.outputs[3:])  # The raw scores.
 
 
@@ -231,4 +228,4 @@ def _is_light(step: Step) -> bool:
 
 
 def _is_unbounded(step: Step) -> bool:
-    return step.op not in operators.BOUNDED
+    return not step.facts.bounded

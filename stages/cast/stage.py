@@ -7,23 +7,24 @@ from functools import partial
 
 import numpy as np
 
-from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, Tensor, dtypes
-from convert_large.pipeline.place import Place
+from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, Tensor
+from convert_large.pipeline.graph.annotations import mend_value_info
+from convert_large.pipeline.graph.editing import body
+from convert_large.pipeline.graph.flow import Flow
+from convert_large.pipeline.graph.inlining import inlined
+from convert_large.pipeline.graph.patterns import Keep, Patterns
+from convert_large.pipeline.graph.place import Place
+from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT16
+from convert_large.pipeline.graph.targets import TargetSpec, load_target, target_name
+from convert_large.pipeline.graph.types import TypedGraph
+from convert_large.pipeline.graph.walk import Value
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.casts import cast_chunk
+from convert_large.pipeline.numbers.limits import LARGEST, SMALLEST_NORMAL
+from convert_large.pipeline.numbers.sizes import MIB
 from convert_large.pipeline.plan import MAX_READ_SIZE
-from convert_large.pipeline.sizes import MIB
-from convert_large.pipeline.walk import Value
 from convert_large.stages.cast.policy import Policy, Wishes
 from convert_large.stages.cast.rewrite import Rewrite
-from convert_large.stages.graph.annotations import mend_value_info
-from convert_large.stages.graph.editing import body
-from convert_large.stages.graph.flow import Flow
-from convert_large.stages.graph.inlining import inlined
-from convert_large.stages.graph.signatures import BFLOAT16, FLOAT16
-from convert_large.stages.graph.types import TypedGraph
-from convert_large.stages.limits import LARGEST, SMALLEST_NORMAL
-from convert_large.stages.narrowing import cast_chunk
-from convert_large.stages.patterns import Keep, Patterns
-from convert_large.stages.targets import TargetSpec, load_target, target_name
 
 HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _OLDEST_OPSET = 7  # Broadcasting, which the added Muls need, began there.

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from convert_large.pipeline import ModelError, Tensor
 from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.numbers.sizes import format_size
 from convert_large.pipeline.plan import wrong_size
-from convert_large.pipeline.sizes import format_size
-from convert_large.stages.loader.impostors import refuse_lfs_pointer
-from convert_large.stages.storage import Location
-from convert_large.stages.storage.boundary import Boundary
-from convert_large.stages.storage.extents import Extent, SourceFile
+from convert_large.pipeline.storage import Location
+from convert_large.pipeline.storage.boundary import Boundary
+from convert_large.pipeline.storage.extents import Extent, SourceFile
+from convert_large.stages.loader.wrong_formats import refuse_lfs_pointer
 
 _ROOTED = re.compile(r"(.:)?[/\\]")  # On any system.
 

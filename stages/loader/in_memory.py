@@ -13,11 +13,12 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
-from convert_large.pipeline import Chunk, ModelError, Tensor, dtypes
-from convert_large.pipeline.place import Place
+from convert_large.pipeline import Chunk, ModelError, Tensor
+from convert_large.pipeline.graph import wire
+from convert_large.pipeline.graph.markers import Markers
+from convert_large.pipeline.graph.place import Place
+from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.plan import wrong_size
-from convert_large.stages import wire
-from convert_large.stages.markers import Markers
 
 _MANY_VALUES = 256
 _PLAIN_ATTRIBUTES = {

@@ -5,17 +5,18 @@ from __future__ import annotations
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from convert_large.pipeline import ModelError, Tensor, dtypes
+from convert_large.pipeline import ModelError, Tensor
 from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.graph import wire
+from convert_large.pipeline.graph.markers import Markers
+from convert_large.pipeline.graph.walk import Walk
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.sizes import GIB, format_size
 from convert_large.pipeline.plan import wrong_size
-from convert_large.pipeline.sizes import GIB, format_size
-from convert_large.pipeline.walk import Walk
-from convert_large.stages import wire
-from convert_large.stages.loader.impostors import HEAD_SIZE, refuse_impostor
+from convert_large.pipeline.storage import Location, is_folder
+from convert_large.pipeline.storage.extents import Extent, SourceFile
 from convert_large.stages.loader.varints import Varints
-from convert_large.stages.markers import Markers
-from convert_large.stages.storage import Location, is_folder
-from convert_large.stages.storage.extents import Extent, SourceFile
+from convert_large.stages.loader.wrong_formats import HEAD_SIZE, refuse_impostor
 
 _MAX_GRAPH = GIB
 _MAX_PARTS = 3_000_000  # A 405B model has some tens of thousands.

@@ -11,14 +11,13 @@ from typing import Any
 from onnx import ModelProto, TensorProto
 
 from convert_large.pipeline import Chunk, Plan, Run, SettingsError, Source, Tensor
+from convert_large.pipeline.numbers.sizes import PAGE, Size, parse_size
 from convert_large.pipeline.plan import CHUNK_SIZE
-from convert_large.pipeline.sizes import PAGE, Size, parse_size
-from convert_large.stages import checksums
+from convert_large.pipeline.storage import QUEUE_DEPTH, StrLocation, Url, checksums, locate
+from convert_large.pipeline.storage.extents import Extent, SourceFile
 from convert_large.stages.loader.data_files import DataFiles
 from convert_large.stages.loader.in_memory import InMemory, MemoryModel
 from convert_large.stages.loader.model_file import ModelFile, check_model
-from convert_large.stages.storage import QUEUE_DEPTH, StrLocation, Url, locate
-from convert_large.stages.storage.extents import Extent, SourceFile
 
 
 class Loader(Source):

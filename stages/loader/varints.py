@@ -12,12 +12,13 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from convert_large.pipeline import Chunk, Tensor, dtypes
+from convert_large.pipeline import Chunk, Tensor
+from convert_large.pipeline.graph import wire
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.sizes import KIB
 from convert_large.pipeline.plan import wrong_size
-from convert_large.pipeline.sizes import KIB
-from convert_large.stages import wire
-from convert_large.stages.storage import Input
-from convert_large.stages.storage.extents import Extent, SourceFile
+from convert_large.pipeline.storage import Input
+from convert_large.pipeline.storage.extents import Extent, SourceFile
 
 _BLOCK = 256 * KIB
 # Decoding holds the interpreter's lock, so more threads would only multiply its temporary arrays.

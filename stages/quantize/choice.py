@@ -6,15 +6,17 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from convert_large.pipeline import Finding, Plan, dtypes
-from convert_large.pipeline.walk import Value
-from convert_large.stages.graph.flow import Flow
-from convert_large.stages.graph.signatures import BLOCKED_OPSET, MICROSOFT, signature
-from convert_large.stages.graph.types import TypedGraph
-from convert_large.stages.patterns import Keep
+from convert_large.pipeline import Finding, Plan
+from convert_large.pipeline.graph.flow import Flow
+from convert_large.pipeline.graph.operators import MICROSOFT
+from convert_large.pipeline.graph.patterns import Keep
+from convert_large.pipeline.graph.signatures import BLOCKED_OPSET, signature
+from convert_large.pipeline.graph.targets import Target
+from convert_large.pipeline.graph.types import TypedGraph
+from convert_large.pipeline.graph.walk import Value
+from convert_large.pipeline.numbers import dtypes
 from convert_large.stages.quantize.scheme import CODES, Scheme
 from convert_large.stages.quantize.selection import Site, find_sites
-from convert_large.stages.targets import Target
 
 BLOCK_SIZES = (16, 32, 64, 128, 256)  # What onnxruntime's kernels take.
 

@@ -11,8 +11,8 @@ from itertools import product
 import ml_dtypes
 import numpy as np
 
-from convert_large.pipeline.dtypes import Array, numpy_dtype
-from convert_large.stages.narrowing import widened
+from convert_large.pipeline.numbers.casts import widened
+from convert_large.pipeline.numbers.dtypes import Array, numpy_dtype
 from convert_large.stages.pooling import MAX, MIN, Kind, Pooling
 from convert_large.stages.quantize.scheme import Scheme
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from convert_large.pipeline import Plan, dtypes
-from convert_large.pipeline.walk import Node, Scope, Value
-from convert_large.stages.graph.editing import Editor
-from convert_large.stages.graph.signatures import MICROSOFT
-from convert_large.stages.graph.types import TypedGraph
+from convert_large.pipeline import Plan
+from convert_large.pipeline.graph.editing import Editor
+from convert_large.pipeline.graph.operators import MICROSOFT
+from convert_large.pipeline.graph.types import TypedGraph
+from convert_large.pipeline.graph.walk import Node, Scope, Value
+from convert_large.pipeline.numbers import dtypes
 from convert_large.stages.quantize.scheme import CODES, Scheme
-from convert_large.stages.quantize.selection import Site, attribute
+from convert_large.stages.quantize.selection import Site
 
 _INT8_COMPUTE = 4  # Without this accuracy level, 8-bit MatMulNBits is 60 times slower.
 
@@ -80,8 +81,12 @@ class Rewrite:
             values = np.array(factor, dtypes.numpy_dtype(site.data_type))
             return "Mul", [name, self._editor.add_constant(scope, "factor", values)], {}
 
-        data, alpha, beta = node.inputs[0], attribute(node, "alpha", 1), attribute(node, "beta", 1)
-        if attribute(node, "transA", 0):
+        data, alpha, beta = (
+            node.inputs[0],
+            node.attribute("alpha", 1.0),
+            node.attribute("beta", 1.0),
+        )
+        if node.attribute("transA", 0):
             data = self._add(scope, "Transpose", [data])
         fields = {
             "K": scheme.inner,
@@ -129,7 +134,7 @@ class Rewrite:
         # Beside the weights: onnxruntime fails to load one that reads them from an outer graph.
         home, fields = site.weight[0], {"axis": scheme.axis, "block_size": scheme.block}
         weight = self._add(home, "DequantizeLinear", parts, first=home is not scope, **fields)
-        if not site.is_table and scheme.axis != attribute(node, "transB", 0):
+        if not site.is_table and scheme.axis != node.attribute("transB", 0):
             weight = self._add(scope, "Transpose", [weight])
         node.proto.input[0 if site.is_table else 1] = weight
         self._editor.keep(node)

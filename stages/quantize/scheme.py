@@ -9,7 +9,7 @@ from functools import cache
 
 from onnx import TensorProto
 
-from convert_large.pipeline.dtypes import byte_count
+from convert_large.pipeline.numbers.dtypes import byte_count
 from convert_large.pipeline.tensor import Part
 
 CODES, SCALES, ZEROS = "codes", "scales", "zeros"

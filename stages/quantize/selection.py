@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convert_large.pipeline import operators
-from convert_large.pipeline.walk import Node, Value
-from convert_large.stages.graph.flow import BRANCH, Flow, Step, outputs_of
+from convert_large.pipeline.graph.flow import BRANCH, Flow, Step, outputs_of
+from convert_large.pipeline.graph.walk import Node, Value
 
 _HEAD_OPS = ("Tanh", "Softmax", "LogSoftmax", BRANCH)
 
@@ -40,19 +39,14 @@ def find_sites(flow: Flow) -> Iterator[Site]:
             continue
         weight, transposed = found
         if step.op != "Gather":
-            axis = int(transposed != bool(attribute(step.node, "transB", 0)))
+            axis = int(transposed != bool(step.node.attribute("transB", 0)))
             yield Site(step.node, weight, axis, operand.data_type, step in sensitive, step in heads)
         elif (
             not transposed
-            and attribute(step.node, "axis", 0) in (0, -2)
+            and step.node.attribute("axis", 0) in (0, -2)
             and not _is_rotary(flow, step)
         ):
             yield Site(step.node, weight, 1, operand.data_type, sensitive=True)
-
-
-def attribute(node: Node, name: str, default: float) -> float:
-    found = next((a for a in node.proto.attribute if a.name == name), None)
-    return default if found is None else found.f if found.type == found.FLOAT else found.i
 
 
 def _matrix_behind(flow: Flow, value: Value) -> tuple[Value, bool] | None:
@@ -80,9 +74,7 @@ def _heads(flow: Flow) -> set[Step]:
 def _attention_values(flow: Flow) -> set[Step]:
     """Return the projections to attention's values. They are small, and pass on every error."""
     softmaxes = outputs_of(step for step in flow.steps if step.op == "Softmax")
-    after = flow.downstream(
-        softmaxes, lambda step: step.op in operators.MOVES or step.op == "Where"
-    )
+    after = flow.downstream(softmaxes, lambda step: step.facts.moves or step.op == "Where")
     weights = {*softmaxes, *outputs_of(after)}
     values = []
     for step in flow.steps:
@@ -101,7 +93,7 @@ def _attention_values(flow: Flow) -> set[Step]:
 
 def _is_rotary(flow: Flow, lookup: Step) -> bool:
     """Whether a table's rows multiply features, as cached sines do, rather than being features."""
-    moves = flow.downstream(lookup.outputs, lambda step: step.op in operators.MOVES)
+    moves = flow.downstream(lookup.outputs, lambda step: step.facts.moves)
     rows = outputs_of([lookup, *moves])
     readers = list(flow.readers_of(rows))
     return (

@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from convert_large.pipeline import Chunk, Finding, Plan, SettingsError, Stage, Tensor
-from convert_large.pipeline.sizes import MIB
-from convert_large.stages.graph.annotations import mend_value_info
-from convert_large.stages.graph.inlining import inlined
-from convert_large.stages.graph.opsets import raise_opset
-from convert_large.stages.graph.signatures import BLOCKED_OPSET
-from convert_large.stages.graph.types import TypedGraph
-from convert_large.stages.patterns import Keep
+from convert_large.pipeline.graph.annotations import mend_value_info
+from convert_large.pipeline.graph.inlining import inlined
+from convert_large.pipeline.graph.opsets import raise_opset
+from convert_large.pipeline.graph.patterns import Keep
+from convert_large.pipeline.graph.signatures import BLOCKED_OPSET
+from convert_large.pipeline.graph.targets import TargetSpec, load_target, target_name
+from convert_large.pipeline.graph.types import TypedGraph
+from convert_large.pipeline.numbers.sizes import MIB
 from convert_large.stages.quantize.choice import BLOCK_SIZES, Wishes, choose
 from convert_large.stages.quantize.kernel import NotFiniteError, pack, quantize
 from convert_large.stages.quantize.rewrite import Rewrite
 from convert_large.stages.quantize.scheme import CODES, SCALES, ZEROS, Scheme, parse
-from convert_large.stages.targets import TargetSpec, load_target, target_name
 
 BITS = {"int4": 4, "int8": 8}
 

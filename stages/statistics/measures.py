@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convert_large.pipeline.dtypes import Array
-from convert_large.stages.limits import FP16_MAX
+from convert_large.pipeline.numbers.dtypes import Array
+from convert_large.pipeline.numbers.limits import FP16_MAX
 from convert_large.stages.pooling import MAX, MIN, SUM, Kind, Pooling, lp
 
 ROUNDS_TO_ZERO = 2.0**-25  # Half of FP16's smallest value, which is a tie that goes to zero.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convert_large.pipeline.dtypes import Array
+from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.stages.pooling import AVERAGE, MAX, Partial, Pooling
 
 _CELLS = 128

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
-from convert_large.pipeline import Chunk, Plan, Sink, Tensor, dtypes
-from convert_large.pipeline.dtypes import Array
-from convert_large.pipeline.sizes import MIB
-from convert_large.stages.narrowing import widened
+from convert_large.pipeline import Chunk, Plan, Sink, Tensor
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.casts import widened
+from convert_large.pipeline.numbers.dtypes import Array
+from convert_large.pipeline.numbers.sizes import MIB
 from convert_large.stages.statistics.concerns import concern
 from convert_large.stages.statistics.measures import Figures, measure, merge
 from convert_large.stages.statistics.pictures import Painter, Picture, Sketch

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from convert_large.pipeline import OutputError, SettingsError
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.pipeline.sizes import format_size
-from convert_large.stages.storage import Location, Url, exists
+from convert_large.pipeline.numbers.sizes import format_size
+from convert_large.pipeline.storage import Location, Url, exists
 
 _LONGEST_STEM = 255 - len("_1000000.onnx.data")
 

@@ -8,11 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from convert_large.pipeline import Chunk, OutputError, OutputFile, Run
+from convert_large.pipeline.storage import Location, file_names
+from convert_large.pipeline.storage.damage import Damage, find_damage
+from convert_large.pipeline.storage.manifest import Manifest
 from convert_large.pipeline.tensor import Address
-from convert_large.stages import names
-from convert_large.stages.damage import Damage, find_damage
-from convert_large.stages.manifest import Manifest
-from convert_large.stages.storage import Location
 from convert_large.stages.writer import checks
 from convert_large.stages.writer.files import Files
 from convert_large.stages.writer.graph_file import GraphFile
@@ -39,7 +38,7 @@ class Destination(ABC):
         self._spared = spared
         self.layout = layout = Layout(run, graph)
         self.aligned = {name for name in layout.sizes if direct_io and layout.is_page_aligned(name)}
-        self.manifest_path = folder / names.manifest_name(run.plan.name)
+        self.manifest_path = folder / file_names.manifest_name(run.plan.name)
         self.targets = [*(folder / name for name in layout.sizes), self.manifest_path]
         self.records: dict[Address, Record] = {}
         """Of every chunk that is finished."""
@@ -139,7 +138,7 @@ class Destination(ABC):
         """Return the old shards that the new model has no use for."""
         old = self.old_manifest()
         listed = [*(file.name for file in (old.files if old else ())), *more]
-        paths = {self.folder / n for n in listed if names.is_shard_name(self.run.plan.name, n)}
+        paths = {self.folder / n for n in listed if file_names.is_shard_name(self.run.plan.name, n)}
         paths -= set(self.targets)
         # An old shard can be this run's source.
         sources = {**self._spared, **checks.inodes(self.run.plan.source_files)} if paths else {}

@@ -9,10 +9,9 @@ from itertools import groupby
 from pathlib import Path
 
 from convert_large.pipeline import Chunk
-from convert_large.pipeline.sizes import PAGE, round_up
+from convert_large.pipeline.numbers.sizes import PAGE, round_up
+from convert_large.pipeline.storage import checksums, disk
 from convert_large.pipeline.tensor import Address
-from convert_large.stages import checksums
-from convert_large.stages.storage import disk
 from convert_large.stages.writer.journal import Record
 from convert_large.stages.writer.sharing import share
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from google.protobuf.message import EncodeError
 
 from convert_large.pipeline import Plan, SettingsError, StageError, Tensor
-from convert_large.pipeline.sizes import format_size
+from convert_large.pipeline.graph import wire
+from convert_large.pipeline.graph.markers import Markers
+from convert_large.pipeline.numbers.sizes import format_size
 from convert_large.pipeline.stage import Phase
+from convert_large.pipeline.storage import file_names
 from convert_large.pipeline.tensor import Address
-from convert_large.stages import names, wire
-from convert_large.stages.markers import Markers
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class GraphFile:
     """Gives the large inline tensors their addresses. Small ones are filled in at the end."""
 
     def __init__(self, plan: Plan) -> None:
-        self.name = names.model_name(plan.name)
+        self.name = file_names.model_name(plan.name)
         self._plan = plan
         self._gaps = Markers[_Gap]()
         self.small: list[Tensor] = []

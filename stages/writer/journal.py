@@ -12,10 +12,9 @@ from typing import BinaryIO
 
 from convert_large.pipeline import Finding, OutputError
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.pipeline.sizes import MIB
-from convert_large.stages import checksums
-from convert_large.stages.records import from_json, to_json
-from convert_large.stages.storage import disk
+from convert_large.pipeline.numbers.sizes import MIB
+from convert_large.pipeline.storage import checksums, disk
+from convert_large.pipeline.storage.records import from_json, to_json
 
 NAME, VERSION = "journal", 1
 _RECORDS_PER_LINE, _LONGEST_LINE = 1000, 64 * MIB

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from convert_large.pipeline import Run, Tensor, dtypes
+from convert_large.pipeline import Run, Tensor
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.sizes import PAGE
 from convert_large.pipeline.run import ChunkKey
-from convert_large.pipeline.sizes import PAGE
+from convert_large.pipeline.storage import checksums
+from convert_large.pipeline.storage.manifest import FileEntry, TensorEntry
 from convert_large.pipeline.tensor import Address
-from convert_large.stages import checksums
-from convert_large.stages.manifest import FileEntry, TensorEntry
 from convert_large.stages.writer.graph_file import GraphFile
 from convert_large.stages.writer.journal import Record
 

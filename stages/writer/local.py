@@ -13,10 +13,10 @@ from pathlib import Path
 
 from convert_large.pipeline import Chunk, OutputError, Run
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.pipeline.sizes import MIB
-from convert_large.stages.manifest import Manifest
-from convert_large.stages.storage import Location, disk
-from convert_large.stages.storage.access import Access
+from convert_large.pipeline.numbers.sizes import MIB
+from convert_large.pipeline.storage import Location, disk
+from convert_large.pipeline.storage.access import Access
+from convert_large.pipeline.storage.manifest import Manifest
 from convert_large.stages.writer import checks, journal, seals
 from convert_large.stages.writer.destination import STARTING_OVER, Destination
 from convert_large.stages.writer.files import Files

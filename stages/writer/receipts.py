@@ -11,8 +11,8 @@ from pathlib import Path
 
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.stages.storage import Location, Url, disk, stamp_of
-from convert_large.stages.storage.access import Access
+from convert_large.pipeline.storage import Location, Url, disk, stamp_of
+from convert_large.pipeline.storage.access import Access
 from convert_large.stages.writer import journal
 
 

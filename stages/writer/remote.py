@@ -12,9 +12,8 @@ from pathlib import Path
 
 from convert_large.pipeline import OutputError, Run
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.stages import names
-from convert_large.stages.manifest import Manifest
-from convert_large.stages.storage import Location, Url, stamp_of
+from convert_large.pipeline.storage import Location, Url, file_names, stamp_of
+from convert_large.pipeline.storage.manifest import Manifest
 from convert_large.stages.writer import checks, journal
 from convert_large.stages.writer.destination import STARTING_OVER, Destination
 from convert_large.stages.writer.files import Files
@@ -36,7 +35,7 @@ class RemoteDestination(Destination):
         spared: Mapping[object, Location],
     ) -> None:
         super().__init__(run, graph, folder, overwrite, direct_io, spared)
-        self._folder, self._staging = folder, folder / names.staging_name(run.plan.name)
+        self._folder, self._staging = folder, folder / file_names.staging_name(run.plan.name)
         self._scratch: Scratch | None = None
         self._uploader = ThreadPoolExecutor(1, "convert-large")
         self._upload: Future[None] | None = None

@@ -7,8 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from convert_large.stages import checksums
-from convert_large.stages.storage import locks
+from convert_large.pipeline.storage import checksums, locks
 
 
 class Scratch:

@@ -11,8 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from convert_large.stages import checksums
-from convert_large.stages.storage import Stamp
+from convert_large.pipeline.storage import Stamp, checksums
 
 _ATTRIBUTE = "user.convert_large.seal"
 

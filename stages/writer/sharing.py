@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from convert_large.pipeline import Chunk
-from convert_large.pipeline.sizes import KIB, PAGE
-from convert_large.stages.storage.disk import OutputFile
-from convert_large.stages.storage.extents import Extent
-from convert_large.stages.storage.local import InputFile
+from convert_large.pipeline.numbers.sizes import KIB, PAGE
+from convert_large.pipeline.storage.disk import OutputFile
+from convert_large.pipeline.storage.extents import Extent
+from convert_large.pipeline.storage.local import InputFile
 
 _SMALLEST = 256 * KIB  # Smaller chunks are quicker to write together, and would fragment the file.
 

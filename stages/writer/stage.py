@@ -8,15 +8,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convert_large.pipeline import Chunk, OutputError, Plan, Run, SettingsError, Sink
-from convert_large.stages import names
-from convert_large.stages.storage import QUEUE_DEPTH, Location, StrLocation, Url, locate
+from convert_large.pipeline.storage import (
+    QUEUE_DEPTH,
+    Location,
+    StrLocation,
+    Url,
+    file_names,
+    locate,
+)
 from convert_large.stages.writer import checks
 from convert_large.stages.writer.destination import Destination
 from convert_large.stages.writer.graph_file import GraphFile
 from convert_large.stages.writer.local import LocalDestination
 
 if TYPE_CHECKING:
-    from convert_large.stages.writer.cluster import Cluster
+    from convert_large.pipeline.running.cluster import Cluster
 
 
 class Writer(Sink):
@@ -51,10 +57,11 @@ class Writer(Sink):
             raise SettingsError("a cluster needs a source file or URL that its workers can read.")
         self._graph, folder = GraphFile(plan), self._folder
         targets = [
-            folder / n for n in (self._graph.name, *plan.shards, names.manifest_name(plan.name))
+            folder / n
+            for n in (self._graph.name, *plan.shards, file_names.manifest_name(plan.name))
         ]
         if isinstance(folder, Path):
-            targets += (folder / names.staging_name(plan.name)).glob("*")
+            targets += (folder / file_names.staging_name(plan.name)).glob("*")
         checks.check_spares_source(targets, plan.source_files, self._spared)
 
     async def preview(self, run: Run) -> None:
@@ -68,7 +75,7 @@ class Writer(Sink):
         self._destination = await run.threads.run(self._destination_for, run)
         await self._destination.start()
         if self._cluster:
-            from convert_large.stages.writer.cluster import share_shards
+            from convert_large.pipeline.running.cluster import share_shards
 
             run.delegate = partial(share_shards, self._destination, self._cluster)
 

@@ -13,16 +13,15 @@ import filelock
 
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.stages import names
-from convert_large.stages.storage import disk, locks
-from convert_large.stages.storage.access import Access
+from convert_large.pipeline.storage import disk, file_names, locks
+from convert_large.pipeline.storage.access import Access
 from convert_large.stages.writer import journal
 
 
 class Staging:
     def __init__(self, folder: Path, stem: str) -> None:
         self.folder, self.stem = folder, stem
-        self.path = folder / names.staging_name(stem)
+        self.path = folder / file_names.staging_name(stem)
         self._lock: locks.Lock | None = None
 
     def claim(self, access: Access) -> None:
@@ -37,7 +36,7 @@ class Staging:
                 lock = locks.Lock(self.path)
             except filelock.Timeout:
                 raise OutputError(
-                    f"another run is writing {self.folder / names.model_name(self.stem)}. "
+                    f"another run is writing {self.folder / file_names.model_name(self.stem)}. "
                     "Wait for it, or choose another output."
                 ) from None
         self._lock = lock
@@ -96,7 +95,7 @@ class Staging:
         self, log: journal.Journal, shards: Sequence[str], stale: Collection[str], access: Access
     ) -> None:
         """Move the synced files into place. At no moment is a graph beside another's shards."""
-        model, manifest = names.model_name(self.stem), names.manifest_name(self.stem)
+        model, manifest = file_names.model_name(self.stem), file_names.manifest_name(self.stem)
         with os_errors_as(OutputError, "move the finished model into", self.folder):
             statuses = {name: os.stat(self.path / name) for name in (*shards, manifest, model)}
             for name in statuses:
@@ -115,13 +114,13 @@ class Staging:
 
     def undo_commit(self, files: Sequence[journal.Staged]) -> None:
         """Take back what an interrupted commit moved, so that it resumes like any other run."""
-        model = names.model_name(self.stem)
-        ours = (model, names.manifest_name(self.stem))
+        model = file_names.model_name(self.stem)
+        ours = (model, file_names.manifest_name(self.stem))
         with os_errors_as(OutputError, "resume the commit in", self.folder):
             moved = [
                 file.name
                 for file in files
-                if (file.name in ours or names.is_shard_name(self.stem, file.name))
+                if (file.name in ours or file_names.is_shard_name(self.stem, file.name))
                 and not os.path.lexists(self.path / file.name)
                 and file.is_at(self.folder / file.name)
             ]

@@ -13,7 +13,8 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 from convert_large import StageError, convert, convert_batch, convert_sync, verify
-from convert_large.pipeline import BufferPool, Pipeline, Span, Stage, buffers
+from convert_large.pipeline import BufferPool, Pipeline, Span, Stage
+from convert_large.pipeline.running import buffers
 from convert_large.stages import Clip, Loader, Split, Writer
 from tests import reference
 from tests.models import holding, save

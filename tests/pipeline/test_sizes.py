@@ -1,7 +1,7 @@
 import pytest
 
 from convert_large import SettingsError
-from convert_large.pipeline.sizes import format_size, parse_size
+from convert_large.pipeline.numbers.sizes import format_size, parse_size
 
 
 @pytest.mark.parametrize(

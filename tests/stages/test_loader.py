@@ -8,8 +8,8 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from convert_large import ModelError, convert, verify_sync
 from convert_large.pipeline import Pipeline
+from convert_large.pipeline.storage import page_cache
 from convert_large.stages import Clip, Loader, Split, Writer
-from convert_large.stages.storage import page_cache
 from tests import processes, reference
 from tests.cases import write_case
 from tests.cases.building import field, varint

@@ -14,8 +14,8 @@ from onnx import TensorProto, helper
 
 from convert_large import ModelError, SettingsError, compare, convert, verify
 from convert_large.pipeline import Advanced, Map, Pipeline
+from convert_large.pipeline.graph.opsets import raise_opset
 from convert_large.stages import Loader, Quantize, Split, Writer
-from convert_large.stages.graph.opsets import raise_opset
 from tests import half, reference
 from tests.cases import VALID, write_case
 from tests.models import (

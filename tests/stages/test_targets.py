@@ -7,9 +7,9 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from convert_large import SettingsError, convert
 from convert_large.pipeline import Pipeline
+from convert_large.pipeline.graph.signatures import ONNXRUNTIME_OPERATORS
+from convert_large.pipeline.graph.targets import Target
 from convert_large.stages import Cast, Loader
-from convert_large.stages.graph.signatures import ONNXRUNTIME_OPERATORS
-from convert_large.stages.targets import Target
 from tests import half, reference
 from tests.models import F16, F32, ROWS, chain, layered, model_of, weight
 

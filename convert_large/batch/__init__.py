@@ -1,5 +1,0 @@
-"""Convert many models under one memory budget."""
-
-from convert_large.batch.job import BatchItem, BatchReport, convert_batch, convert_batch_sync
-
-__all__ = ["BatchItem", "BatchReport", "convert_batch", "convert_batch_sync"]

@@ -1,5 +1,0 @@
-"""Run models strictly, one node at a time, to compare them or to calibrate a conversion."""
-
-from convert_large.comparison.job import Comparison, calibrate, compare, compare_sync
-
-__all__ = ["Comparison", "calibrate", "compare", "compare_sync"]

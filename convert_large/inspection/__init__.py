@@ -1,6 +1,0 @@
-"""See what is in a model, and what a conversion would do to it."""
-
-from convert_large.inspection.job import inspect, inspect_sync
-from convert_large.inspection.result import Inspection
-
-__all__ = ["Inspection", "inspect", "inspect_sync"]

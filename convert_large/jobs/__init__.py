@@ -1,0 +1,1 @@
+"""The jobs behind the commands and the library: options in, a report out."""

@@ -1,0 +1,115 @@
+"""Find a batch's models and side files, and give each a place in the output."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from convert_large.jobs.batch.scanning import Scan, scan
+from convert_large.pipeline import ConversionError, ModelError, OutputError
+from convert_large.pipeline.storage import Location, Url, file_names, is_folder
+
+
+@dataclass
+class Entry:
+    source: Location
+    target: Path
+    """Relative to the batch's output."""
+    is_model: bool = True
+    error: ConversionError | None = None
+    root: Location | None = None
+    """The folder that it was found in."""
+
+
+@dataclass(eq=False)
+class _Source:
+    parents: tuple[str, ...]
+    """The folder names that can set it apart from a namesake, outermost first."""
+    depth: int
+    entries: list[Entry] = field(default_factory=list)
+
+    def target(self, entry: Entry) -> Path:
+        return Path(*self.parents[len(self.parents) - self.depth :], entry.target)
+
+
+def find_entries(paths: Sequence[Location], output: Location) -> tuple[list[Entry], list[Location]]:
+    """Return what is to be converted or copied, and the earlier outputs that are passed over."""
+    unique = {_key(path): path for path in paths}
+    scans = {key: scan(path, output) for key, path in unique.items() if _is_folder(path)}
+    # What lies in a folder of the batch is converted with that folder.
+    covered = {_key(file) for s in scans.values() for file in (*s.models, *s.side_files)}
+    namesakes = Counter(parts for parts, _ in unique)
+    sources, seen = [], Counter[tuple[str, ...]]()
+    for key, path in unique.items():
+        parts = key[0]
+        seen[parts] += 1
+        if key in scans:
+            depth = min(len(unique) > 1, len(parts))
+            sources.append(_Source(parts, depth, list(_entries(path, scans[key]))))
+        elif key not in covered:
+            # URLs that differ only in their query are numbered, since a query may be secret.
+            number = (str(seen[parts]),) if namesakes[parts] > 1 else ()
+            entry = Entry(path, Path(file_names.model_name(path.stem)))
+            sources.append(_Source((*parts[:-1], *number), 0, [entry]))
+    skipped = [model for s in scans.values() for model in s.earlier_outputs]
+    return _set_apart(sources), [model for model in skipped if _key(model) not in unique]
+
+
+def _is_folder(location: Location) -> bool:
+    with suppress(OSError):  # Its conversion will say why it cannot be read.
+        return is_folder(location)
+    return False
+
+
+def _key(location: Location) -> tuple[tuple[str, ...], str]:
+    """Return the names on the way to a source and its query, which identify it."""
+    if isinstance(location, Url):
+        parts = re.split(r"[:/\\]+", f"{location.store}/{location.path}")
+        return tuple(part for part in parts if part.strip(".")), location.query
+    return Path(os.path.abspath(location)).parts[1:], ""
+
+
+def _entries(root: Location, found: Scan) -> Iterator[Entry]:
+    def relative(file: Location) -> Path:
+        return Path(*_key(file)[0][len(_key(root)[0]) :])
+
+    for file in found.models:
+        yield Entry(file, relative(file).with_suffix(".onnx"), root=root)
+    for file in found.side_files:
+        yield Entry(file, relative(file), is_model=False, root=root)
+    for file, problem in found.problems:
+        yield Entry(file, relative(file), False, ModelError(f"{file} {problem}."))
+
+
+def _set_apart(sources: list[_Source]) -> list[Entry]:
+    """Put namesakes below as many of their parent folders' names as it takes."""
+    while True:
+        claims: dict[str, list[tuple[_Source, Entry]]] = defaultdict(list)
+        for source in sources:
+            for entry in source.entries:
+                # Macs and Windows take names that differ in case for one.
+                claims[str(source.target(entry)).casefold()].append((source, entry))
+        deeper = {
+            source
+            for claimants in claims.values()
+            if len({source.parents for source, _ in claimants}) > 1
+            for source, _ in claimants
+            if source.depth < len(source.parents)
+        }
+        if not deeper:
+            break
+        for source in deeper:
+            source.depth += 1
+    for (_, first), *later in claims.values():
+        for _, entry in later:
+            entry.error = OutputError(f"{entry.source} would get the same name as {first.source}.")
+    return [
+        replace(entry, target=source.target(entry))
+        for source in sources
+        for entry in source.entries
+    ]

@@ -1,0 +1,69 @@
+"""What the conversions of one call share: the memory budget, the listeners and the cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+
+from convert_large.jobs.options import Options
+from convert_large.pipeline import BufferPool, SettingsError
+from convert_large.pipeline.events import Listener
+from convert_large.pipeline.graph.runtime import import_extra
+from convert_large.pipeline.running.threads import Threads, in_own_task
+from convert_large.pipeline.storage import Location
+
+if TYPE_CHECKING:
+    from convert_large.pipeline.running.cluster import Cluster
+
+T = TypeVar("T")
+
+
+@dataclass
+class Resources:
+    pool: BufferPool
+    listeners: list[Listener]
+    threads: Threads
+    cluster: Cluster | None = None
+    spared: Mapping[object, Location] = field(default_factory=dict)
+    """The files of all sources, which no output may replace."""
+
+
+async def with_resources(
+    options: Options, listeners: Iterable[Listener], job: Callable[[Resources], Awaitable[T]]
+) -> T:
+    async def run() -> T:
+        async with AsyncExitStack() as stack:
+            threads = stack.enter_context(Threads())
+            resources = Resources(BufferPool(options.max_memory), [*listeners], threads)
+            if options.trace is not None:
+                from convert_large.jobs.trace import Trace
+
+                resources.listeners.append(await stack.enter_async_context(Trace(options.trace)))
+            if options.cluster is not None and not options.dry_run:
+                from convert_large.pipeline.running.cluster import Cluster
+
+                client = options.cluster
+                if isinstance(client, str):
+                    client = await threads.run(_connect, client)
+                    stack.push_async_callback(_disconnect, client, threads)
+                resources.cluster = Cluster(client, options.max_memory, options.workers)
+            return await job(resources)
+
+    return await in_own_task(run)
+
+
+def _connect(address: str) -> Any:
+    distributed = import_extra("distributed", "cluster")
+    try:
+        return distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"--cluster: {error}") from None
+
+
+async def _disconnect(client: Any, threads: Threads) -> None:
+    with anyio.CancelScope(shield=True):
+        await threads.run(client.close)

@@ -1,0 +1,1 @@
+"""Running a model one node at a time, with only the weights of that node."""

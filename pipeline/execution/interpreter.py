@@ -1,0 +1,140 @@
+"""Run a model as a GPU or an NPU would: each FP16 or BF16 value is really stored in its type.
+
+onnxruntime's CPU provider drops the casts between half-precision nodes, which hides overflow.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from convert_large.pipeline.errors import ConversionError, ModelError
+from convert_large.pipeline.execution.kernels import HALVES, Kernels, element_type, is_half
+from convert_large.pipeline.execution.lazy_model import LazyModel
+from convert_large.pipeline.execution.loops import LOOPS
+from convert_large.pipeline.graph.editing import body
+from convert_large.pipeline.graph.order import reads
+from convert_large.pipeline.graph.walk import Node, Scope
+from convert_large.pipeline.numbers.dtypes import Array, numpy_dtype
+
+Observer = Callable[[Node, str, Array, bool], None]
+"""Gets each float result: its node, its name, its values, and whether storing them overflowed."""
+
+Values = ChainMap[str, Any]
+
+
+class Execution:
+    def __init__(
+        self, model: LazyModel, observe: Observer, on_node: Callable[[Node], None]
+    ) -> None:
+        self._model, self._graph = model, model.graph
+        self._observe, self._on_node = observe, on_node
+        self._kernels = Kernels(self._graph.model, model.read)
+        self._last_reads = cache(self._find_last_reads)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        main = self._graph.main
+        return dict(zip(main.outputs, self._run_graph(main, ChainMap(dict(feeds))), strict=True))
+
+    def _run_graph(self, scope: Scope, values: Values) -> list[Any]:
+        for node in self._graph.order[scope]:
+            self._on_node(node)
+            if node.outputs and (scope, node.outputs[0]) in self._graph.constants:
+                continue
+            self._run_node(node, values)
+            for name in self._last_reads(scope).get(node, ()):
+                values.maps[0].pop(name, None)
+        return [self._fetch(scope, name, values) for name in scope.outputs]
+
+    def _find_last_reads(self, scope: Scope) -> dict[Node, list[str]]:
+        order = self._graph.order[scope]
+        last = {name: node for node in order for name in (*node.outputs, *reads(node))}
+        by_node: dict[Node, list[str]] = {}
+        for name in last.keys() - set(scope.outputs):
+            by_node.setdefault(last[name], []).append(name)
+        return by_node
+
+    def _fetch(self, scope: Scope, name: str, values: Values) -> Any:
+        value = scope.resolve(name)
+        is_fed = value[0] is self._graph.main and name in values.maps[-1]
+        if value in self._graph.constants and not is_fed:
+            return self._model.constant(value)
+        if name and name not in values:
+            raise ModelError(f"nothing in the graph makes the value {name!r}.")
+        return values.get(name)
+
+    def _run_node(self, node: Node, values: Values) -> None:
+        scope, names = node.scope, [name for name in node.outputs if name]
+        inputs = [self._fetch(scope, name, values) for name in node.inputs]
+        types = [self._graph.type_of(scope, name) for name in names]
+        try:
+            if node.subgraphs or node.op in _OPTIONALS:
+                results = self._control(node, inputs, values)
+                results = [r for name, r in zip(node.outputs, results, strict=False) if name]
+            else:
+                input_types = [self._graph.type_of(scope, name) for name in node.inputs]
+                results = self._kernels.run(node.proto, inputs, input_types, types)
+        except ConversionError:
+            raise
+        except Exception as error:  # onnxruntime's errors share no other base.
+            raise ModelError(f"{describe(node)} cannot be run: {str(error).strip()}") from error
+        # An unknown operator's result has the precision of its input.
+        lent = next((value.dtype for value in inputs if is_half(value)), None)
+        for name, kind, result in zip(names, types, results, strict=True):
+            declared = element_type(kind)
+            dtype = numpy_dtype(declared) if declared in HALVES else None if declared else lent
+            values[name] = self._store(node, name, result, dtype)
+
+    def _store(self, node: Node, name: str, value: Any, dtype: np.dtype[Any] | None) -> Any:
+        if isinstance(value, list):
+            return [self._store(node, name, item, dtype) for item in value]
+        if not isinstance(value, np.ndarray) or not (value.dtype.kind == "f" or is_half(value)):
+            return value
+        overflowed = False
+        if dtype is not None and value.dtype == np.float32:
+            with np.errstate(over="ignore", invalid="ignore"):
+                wide, value = value, value.astype(dtype)
+            overflowed = bool(np.isinf(value).sum() > np.isinf(wide).sum())
+        self._observe(node, name, value, overflowed)
+        return value
+
+    def _control(self, node: Node, inputs: list[Any], values: Values) -> list[Any]:
+        attributes = {a.name: a for a in node.proto.attribute}
+        graphs = {a.name: g for a in attributes.values() for g in node.subgraphs if g.body is a.g}
+
+        def call(name: str, *arguments: Any) -> list[Any]:
+            own = {
+                info.name: v for info, v in zip(body(graphs[name]).input, arguments, strict=True)
+            }
+            return self._run_graph(graphs[name], values.new_child(own))
+
+        if node.op in _OPTIONALS:
+            return [_OPTIONALS[node.op](inputs[0] if inputs else None)]
+        if node.op == "If":
+            return call("then_branch" if inputs[0].item() else "else_branch")
+        if node.op not in LOOPS or (node.op == "Scan" and self._graph.opsets[""] < 9):
+            raise ModelError(f"{describe(node)} has subgraphs that compare cannot step into.")
+        settings = {k: helper.get_attribute_value(a) for k, a in attributes.items() if k != "body"}
+        results = LOOPS[node.op](lambda *arguments: call("body", *arguments), inputs, **settings)
+        return results + [self._empty(node, name) for name in node.outputs[len(results) :]]
+
+    def _empty(self, node: Node, name: str) -> Any:
+        """Return what a loop that never ran gives for a scanned output."""
+        kind = self._graph.type_of(node.scope, name)
+        return np.empty(0, numpy_dtype(kind)) if isinstance(kind, int) else []
+
+
+def describe(node: Node) -> str:
+    return f"{node.proto.op_type} node {node.proto.name or next(iter(node.outputs), '')!r}"
+
+
+_OPTIONALS: dict[str, Callable[[Any], Any]] = {
+    "Optional": lambda value: value,
+    "OptionalGetElement": lambda value: value,
+    "OptionalHasElement": lambda value: np.array(value is not None),
+}

@@ -1,0 +1,70 @@
+"""A model's typed graph, with its functions inlined and its weights read on demand."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from convert_large.pipeline.chunk import Chunk
+from convert_large.pipeline.graph.editing import body
+from convert_large.pipeline.graph.inlining import inlined
+from convert_large.pipeline.graph.place import Place
+from convert_large.pipeline.graph.types import TypedGraph
+from convert_large.pipeline.graph.walk import Node, Value
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.dtypes import Array
+from convert_large.pipeline.numbers.sizes import PAGE
+from convert_large.pipeline.plan import Plan
+from convert_large.pipeline.running.buffers import aligned_buffer
+from convert_large.pipeline.tensor import Tensor
+from convert_large.stages import Loader
+
+_VALUES_PER_READ = 2**24
+
+
+class LazyModel:
+    def __init__(self, loader: Loader) -> None:
+        self._loader, plan = loader, Plan()
+        loader.plan(plan)
+        with plan.edited_by(loader):
+            plan.model = inlined(plan.model)
+        self.graph = TypedGraph(plan.model)
+        self._tensors = {id(tensor.place.proto): tensor for tensor in plan.tensors}
+
+    def constant(self, value: Value) -> Array:
+        place, (scope, name) = self.graph.constants[value], value
+        maker = scope.definitions[str(name)]
+        if isinstance(maker, Node):
+            sparse = [a.sparse_tensor for a in maker.proto.attribute if a.HasField("sparse_tensor")]
+        else:
+            sparse = [s for s in body(scope).sparse_initializer if s.values.name == name]
+        return self._dense(sparse[0]) if sparse else self._read_place(place)
+
+    def read(self, proto: TensorProto) -> Array:
+        if id(proto) not in self._tensors:  # Strings stay in the graph.
+            return numpy_helper.to_array(proto)
+        tensor = self._tensors[id(proto)]
+        return dtypes.unpack(self._bytes(tensor.root), tensor.data_type, tensor.shape)
+
+    def _read_place(self, place: Place) -> Array:
+        if place.floats is None:
+            return self.read(place.proto)
+        return np.frombuffer(place.read() or b"", np.float32).reshape(place.describe()[1])
+
+    def _bytes(self, tensor: Tensor) -> dtypes.Bytes:
+        if tensor.held is not None:
+            return np.frombuffer(tensor.held, np.uint8)
+        memory, step = aligned_buffer(tensor.nbytes + 2 * PAGE), _VALUES_PER_READ
+        for start in range(0, tensor.size, step):
+            rest = memory[dtypes.byte_count(tensor.data_type, start) :]
+            self._loader.process_batch([Chunk(tensor, start, min(start + step, tensor.size), rest)])
+        return memory[: tensor.nbytes]
+
+    def _dense(self, sparse: SparseTensorProto) -> Array:
+        values, indices = self.read(sparse.values), self.read(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+        return dense

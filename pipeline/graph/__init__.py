@@ -1,0 +1,1 @@
+"""All that knows ONNX: the wire format, the walk, operators, types, editing and targets."""

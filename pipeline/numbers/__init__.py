@@ -1,0 +1,1 @@
+"""Element types, their limits, casts between them, and byte sizes."""

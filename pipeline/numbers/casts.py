@@ -1,0 +1,36 @@
+"""Casts between float32, FP16 and BF16: to nearest even, with finite values staying finite."""
+
+import numkong
+import numpy as np
+
+from convert_large.pipeline.chunk import Chunk
+from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.dtypes import Array
+from convert_large.pipeline.numbers.limits import LARGEST, Float32Array, beyond, largest, within
+
+_BLOCK = 2**19  # Still in cache for the range check after the cast.
+
+
+def cast_chunk(source: Chunk, target: Chunk) -> None:
+    values, out, data_type = source.values, target.values, target.tensor.data_type
+    for start in range(0, values.size, _BLOCK):
+        wide, narrow = widened(values[start : start + _BLOCK]), out[start : start + _BLOCK]
+        numkong.astype(wide, dtypes.name(data_type), out=narrow)  # type: ignore[arg-type]
+        if within(wide, LARGEST[data_type]):
+            continue
+        # numkong's rounding to BF16 can carry a NaN into infinity or zero.
+        nans = np.isnan(wide)
+        with np.errstate(invalid="ignore"):
+            narrow[nans] = wide[nans]
+        for where in beyond(wide, LARGEST[data_type]):
+            narrow[where] = np.copysign(LARGEST[data_type], wide[where])
+            target.report("saturated", where.size, largest(wide[where]))
+
+
+def widened(values: Array) -> Float32Array:
+    if values.dtype == np.float32:
+        return values
+    if values.dtype == np.float16:
+        numkong.astype(values, "float32", out=(wide := np.empty(values.shape, np.float32)))
+        return wide
+    return values.astype(np.float32)

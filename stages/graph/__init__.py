@@ -1,1 +1,0 @@
-"""Understanding and editing a graph, for the stages that rewrite one."""
