@@ -13,7 +13,7 @@ from convert_large.pipeline.errors import (
 from convert_large.pipeline.events import Advanced, Ended, Event, Notice, Queued, Span, Started
 from convert_large.pipeline.pipeline import Pipeline
 from convert_large.pipeline.plan import Plan
-from convert_large.pipeline.report import Effort, Finding, OutputFile, Report
+from convert_large.pipeline.report import Effort, Finding, Loss, OutputFile, Report
 from convert_large.pipeline.run import Run
 from convert_large.pipeline.running.buffers import BufferPool
 from convert_large.pipeline.stage import Map, Sink, Source, Stage
@@ -31,6 +31,7 @@ __all__ = [
     "Ended",
     "Event",
     "Finding",
+    "Loss",
     "Map",
     "ModelError",
     "Notice",

@@ -11,7 +11,8 @@ from onnx import TensorProto
 from convert_large.pipeline.errors import StageError
 from convert_large.pipeline.graph.place import Place
 from convert_large.pipeline.numbers import dtypes
-from convert_large.pipeline.report import Finding
+from convert_large.pipeline.report import NO_LOSS, Finding, Loss
+from convert_large.pipeline.storage.extents import Extent
 from convert_large.pipeline.tensor import Address, Tensor
 
 
@@ -27,6 +28,12 @@ class Chunk:
     outputs: tuple[Chunk, ...] = ()
     """The chunks to fill, if the stage at work retyped the tensor or derived parts from it."""
     findings: list[Finding] = field(default_factory=list)
+    copy_of: Extent | None = None
+    """A range of a file with these very bytes, for as long as no stage has changed them."""
+    nbytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.nbytes = dtypes.byte_count(self.tensor.data_type, self.stop - self.start)
 
     @classmethod
     def of(cls, values: npt.ArrayLike, name: str = "weight") -> Chunk:
@@ -52,10 +59,6 @@ class Chunk:
         return self.memory[: self.nbytes]
 
     @property
-    def nbytes(self) -> int:
-        return dtypes.byte_count(self.tensor.data_type, self.stop - self.start)
-
-    @property
     def byte_start(self) -> int:
         return dtypes.byte_count(self.tensor.data_type, self.start)
 
@@ -65,17 +68,12 @@ class Chunk:
         address = self.tensor.address
         return address and Address(address.file, address.offset + self.byte_start)
 
-    @property
-    def is_unchanged(self) -> bool:
-        """Whether it is certain to hold the bytes that the source gave."""
-        return not self.findings and all(
-            not tensor.is_computed and all(stage.reports_changes for stage, _ in tensor.seen_by)
-            for tensor in self.tensor.lineage()
-        )
-
-    def report(self, action: str, count: int, largest: float, *, reason: str = "") -> None:
+    def report(
+        self, action: str, count: int, largest: float, *, reason: str = "", loss: Loss = NO_LOSS
+    ) -> None:
         """Add to the report what happened to `count` values. With a `reason`, they stayed."""
-        self.findings.append(Finding(self.tensor.name, action, int(count), float(largest), reason))
+        finding = Finding(self.tensor.name, action, int(count), float(largest), reason, loss=loss)
+        self.findings.append(finding)
 
     def copy(self) -> Chunk:
         """Return a chunk with memory of its own, which reports to the same findings."""
@@ -91,9 +89,16 @@ def assign(chunk: Chunk, values: object) -> None:
     elif values.dtype != target.dtype or values.size != target.size:
         got = f"{values.size:,} values of type {values.dtype}"
     else:
+        if chunk.copy_of and not _is_same(np.ravel(values).view(np.uint8), chunk.data):
+            chunk.copy_of = None
         target.reshape(values.shape)[...] = values
         return
     raise StageError(
         f"tensor {chunk.tensor.name!r} needs an array of {target.size:,} values of type "
         f"{target.dtype} for this chunk, but the stage gave {got}."
     )
+
+
+def _is_same(first: dtypes.Bytes, second: dtypes.Bytes) -> bool:
+    """Most changes show at once, which spares a pass."""
+    return all(np.array_equal(first[:end], second[:end]) for end in (4096, None))

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from onnx import AttributeProto, ModelProto, TensorProto
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
 from convert_large.pipeline.errors import ModelError, StageError
 from convert_large.pipeline.graph.place import Place
+from convert_large.pipeline.graph.replacing import Replacement, replace_constants
 from convert_large.pipeline.graph.uses import mark_uses
 from convert_large.pipeline.graph.walk import Walk
 from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.numbers.sizes import KIB, MIB
 from convert_large.pipeline.report import Finding
-from convert_large.pipeline.tensor import Part, Tensor
-
-if TYPE_CHECKING:
-    from convert_large.pipeline.stage import Stage
+from convert_large.pipeline.tensor import Derivation, Part, Tensor
 
 CHUNK_SIZE = 8 * MIB
 MAX_READ_SIZE = 64 * KIB
-_HANDLE, _PART = "convert_large.handle", "convert_large.part"
+_HANDLE = "convert_large.handle"
 
 
 class Plan:
@@ -49,7 +48,10 @@ class Plan:
         self.fetch: Callable[[Tensor], dtypes.Array] | None = None
         self.walk = Walk(self.model)
         """The index from which `tensors` were found. It is dropped once the plan is made."""
-        self._before: list[Tensor] = []
+        self._handles: list[tuple[Tensor, Part | None, int]] = []
+        """During an edit: the parent, the part and its number, of each tensor that has a handle."""
+        self._parts: Counter[Tensor] = Counter()
+        self._replacements: dict[Tensor, Replacement] = {}
         if model is not None:
             self.load(model, name)
 
@@ -69,7 +71,7 @@ class Plan:
         for tensor in self._describe():
             tensor.origin = locate(tensor)
             if tensor.origin is None:
-                tensor.held = _held_values(tensor)
+                tensor.origin = _values_in_graph(tensor)
             else:
                 tensor.place.clear()
             self.tensors.append(tensor)
@@ -81,16 +83,15 @@ class Plan:
             raise StageError(
                 f"tensor {tensor.name!r} is larger than 64 KiB, so it cannot be read for planning."
             )
-        if root.held is not None:
-            return np.frombuffer(root.held, root.dtype).copy()
+        if type(root.origin) is bytes:
+            return np.frombuffer(root.origin, root.dtype).copy()
         if self.fetch is None:
             raise StageError(f"tensor {tensor.name!r} has no values, and there is no source.")
         return self.fetch(root)
 
     def tensor_at(self, place: Place) -> Tensor | None:
         """Return the tensor whose values a place is to get, during an edit of the graph."""
-        index = _entry(place, _HANDLE)
-        return self._before[int(index)] if index else None
+        return None if (handle := _handle(place)) is None else self._handles[handle][0]
 
     def retype(self, tensor: Tensor | Place, dtype: npt.DTypeLike) -> None:
         """Give a tensor another type, which the stage's chunk half must then return.
@@ -108,47 +109,91 @@ class Plan:
             floats.name, floats.type = "value", AttributeProto.TENSOR
             floats.ClearField("f")
             floats.ClearField("floats")
-        for field in dtypes.DATA_FIELDS:
-            proto.ClearField(field)
+        for field, _ in proto.ListFields():
+            if field.name in dtypes.DATA_FIELDS:
+                proto.ClearField(field.name)
         proto.data_type = dtypes.data_type_of(dtype)
 
-    def derive(self, proto: TensorProto, whole: Place, part: Part) -> None:
-        """Declare that the stage's chunk half fills a new, empty tensor from another's values."""
-        proto.external_data.add(key=_HANDLE, value=_entry(whole, _HANDLE))
-        proto.external_data.add(key=_PART, value=json.dumps(part))
+    def derive(self, tensor: Tensor, name: str, dtype: npt.DTypeLike, shape: Sequence[int]) -> str:
+        """Add a constant beside an operand, which the stage's `process` makes from its values."""
+        proto = TensorProto(name=name, data_type=dtypes.data_type_of(dtype), dims=shape)
+        groups = math.gcd(tensor.size, size := math.prod(shape)) or 1
+        self.mark_part(proto, tensor, Part(name, tensor.size // groups or 1, size // groups or 1))
+        tensors, nodes = self._replacement(tensor)
+        self._replacements[tensor] = [*tensors, proto], nodes
+        return name
+
+    def replace(self, tensor: Tensor, *nodes: NodeProto) -> None:
+        """Remove an operand, and let nodes that read only constants make the value of its name."""
+        self._replacements[tensor] = self._replacement(tensor)[0], nodes
+
+    def mark_part(self, proto: TensorProto, whole: Tensor, part: Part) -> None:
+        """Declare that `process` fills an empty tensor, which the caller puts into the graph."""
+        proto.external_data.add(key=_HANDLE, value=str(len(self._handles)))
+        self._handles.append((whole, part, self._parts[whole]))
+        self._parts[whole] += 1
+
+    def merge_ties(self, can_share: Callable[[Tensor], bool]) -> None:
+        """Keep only the first of the tensors that come from the same bytes and end as the same."""
+        stored: dict[Hashable, list[Tensor]] = {}
+        for tensor in filter(can_share, self.tensors):
+            stored.setdefault(tensor.stored_at or tensor, []).append(tensor)
+        merged = set()
+        for tensors in (tensors for tensors in stored.values() if len(tensors) > 1):
+            firsts: dict[Hashable, Tensor] = {}
+            for tensor in tensors:
+                recipe = tuple((t.data_type, t.part, t.treatments) for t in tensor.lineage())
+                if (first := firsts.setdefault(recipe, tensor)) is not tensor:
+                    first.ties += (tensor,)
+                    merged.add(tensor)
+        self.tensors = [tensor for tensor in self.tensors if tensor not in merged]
 
     @contextmanager
-    def edited_by(self, stage: Stage) -> Iterator[None]:
-        """Let a stage edit `model` as ordinary ONNX, then find the tensors in it again.
+    def editing(self, stage: int, computed_from: set[Tensor]) -> Iterator[None]:
+        """Let a stage edit `model`, find the tensors again, and note those that it must process.
 
         protobuf copies a message when it moves, so each tensor carries a handle meanwhile. It
         survives moving, renaming and duplicating.
         """
-        self._before = list(self.tensors)
-        for index, tensor in enumerate(self._before):
+        self._handles = [(tensor, None, 0) for tensor in self.tensors]
+        for index, tensor in enumerate(self.tensors):
             tensor.place.proto.external_data.add(key=_HANDLE, value=str(index))
+        made_twice = self.walk.made_twice
         yield
-        self.tensors = []
-        for tensor in self._describe():
-            parent = self.tensor_at(tensor.place)
-            part = _entry(tensor.place, _PART)
-            tensor.part = Part(*json.loads(part)) if part else None
-            _remove_handle(tensor.place)
-            held = _held_values(tensor)
-            unchanged = parent and (held, tensor.data_type) == (parent.root.held, parent.data_type)
-            if held is not None and not unchanged:
-                tensor.held = held  # The stage supplied the values itself.
-            elif parent is None or not _follows(tensor, parent):
-                raise StageError(
-                    f"stage {stage.name} left tensor {tensor.name!r} without values for its shape."
-                )
-            else:
-                tensor.parent, tensor.made_by = parent, stage
-                tensor.inherits_findings = not (
-                    tensor.part and any(c.part for c in parent.children)
-                )
-                parent.children += (tensor,)
-            self.tensors.append(tensor)
+        if found := self._replacements:
+            replace_constants(self.model, lambda place: found.get(self.tensor_at(place)))  # type: ignore[arg-type]
+        self.tensors = list(self._describe())
+        for name in sorted(self.walk.made_twice - made_twice):
+            raise StageError(f"the edited graph makes {name!r} twice. See plan.replace.")
+        for tensor in self.tensors:
+            tensor.origin = origin = self._origin_after_edit(tensor, stage)
+            if type(origin) is Derivation and origin.is_computed:
+                computed_from.add(origin.parent)
+        self._handles, self._parts, self._replacements = [], Counter(), {}
+
+    def end_planning(self) -> None:
+        self.fetch, self.walk = None, Walk(ModelProto())
+        self.notices[:] = dict.fromkeys(self.notices)  # Stages share options.
+
+    def _replacement(self, tensor: Tensor) -> Replacement:
+        if not tensor.is_operand:
+            raise StageError(f"{tensor.name!r} is no operand, so nothing can stand in for it.")
+        return self._replacements.get(tensor, ([], None))
+
+    def _origin_after_edit(self, tensor: Tensor, stage: int) -> bytes | Derivation:
+        place, handle = tensor.place, _handle(tensor.place)
+        parent, part, number = (None, None, 0) if handle is None else self._handles[handle]
+        if place.floats is not None:
+            place.floats.ClearField("t")
+            place.proto = place.floats.t
+        else:
+            place.proto.ClearField("external_data")
+        raw, is_retyped = _values_in_graph(tensor), parent and parent.data_type != tensor.data_type
+        if raw is not None and (parent is None or is_retyped or raw != parent.root.origin):
+            return raw  # The stage supplied the values itself.
+        if parent is None or not _follows(tensor, parent, part):
+            raise StageError(f"the edit left tensor {tensor.name!r} without values for its shape.")
+        return Derivation(parent, stage, bool(part or is_retyped), part, number)
 
     def _describe(self) -> Iterator[Tensor]:
         walk = self.walk = Walk(self.model)
@@ -164,13 +209,13 @@ class Plan:
                 raise place.error("holds strings, which cannot be stored in a data file")
 
 
-def _held_values(tensor: Tensor) -> bytes | None:
-    held = tensor.place.read()
-    if held is None:
+def _values_in_graph(tensor: Tensor) -> bytes | None:
+    raw = tensor.place.read()
+    if raw is None:
         return None if tensor.size else b""
-    if len(held) != tensor.nbytes:
-        raise wrong_size(tensor, len(held))
-    return held
+    if len(raw) != tensor.nbytes:
+        raise wrong_size(tensor, len(raw))
+    return raw
 
 
 def wrong_size(tensor: Tensor, stored: int) -> ModelError:
@@ -180,24 +225,14 @@ def wrong_size(tensor: Tensor, stored: int) -> ModelError:
     )
 
 
-def _follows(tensor: Tensor, parent: Tensor) -> bool:
+def _follows(tensor: Tensor, parent: Tensor, part: Part | None) -> bool:
     """Say whether each chunk of the parent gives a chunk of the tensor."""
-    if tensor.part is None:
+    if part is None:
         return tensor.size == parent.size
-    groups = -(-parent.size // tensor.part.group)
-    return parent.size == parent.root.size and groups == -(-tensor.size // tensor.part.per_group)
+    groups = -(-parent.size // part.group)
+    return parent.size == parent.root.size and groups == -(-tensor.size // part.per_group)
 
 
-def _entry(place: Place, key: str) -> str:
-    for entry in place.proto.external_data[:]:  # protobuf slices quicker than it iterates.
-        if entry.key == key:
-            return entry.value
-    return ""
-
-
-def _remove_handle(place: Place) -> None:
-    if place.floats is not None:
-        place.floats.ClearField("t")
-        place.proto = place.floats.t
-    else:
-        place.proto.ClearField("external_data")
+def _handle(place: Place) -> int | None:
+    entries = place.proto.external_data  # The handle is the last, and indexing is quickest.
+    return int(entry.value) if entries and (entry := entries[-1]).key == _HANDLE else None

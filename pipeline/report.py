@@ -9,6 +9,22 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Loss:
+    """How far values moved: `error` is the length of the change over `norm`, their own length."""
+
+    error: float = 0.0
+    norm: float = 0.0
+
+    def __add__(self, other: Loss) -> Loss:
+        norm = math.hypot(self.norm, other.norm)
+        change = math.hypot(self.error * self.norm, other.error * other.norm)
+        return Loss(change / norm if norm else 0.0, norm)
+
+
+NO_LOSS = Loss()
+
+
+@dataclass(frozen=True)
 class Finding:
     """Values of one tensor that a stage changed or, with a `reason`, chose to leave."""
 
@@ -18,24 +34,23 @@ class Finding:
     largest: float
     """The source value of the greatest magnitude among them."""
     reason: str = ""
-    error: float = 0.0
-    """For quantization: the length of the change over `norm`, the length of the values."""
-    norm: float = 0.0
     role: str = ""
-    """For clipping: "mask" if the values only stood for infinity, or "weight"."""
+    """"mask" if the values only stood for infinity, or "weight", where the stage knows."""
+    loss: Loss = NO_LOSS
+
+    @property
+    def error(self) -> float:
+        return self.loss.error
 
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Combine the findings of one tensor's chunks."""
     merged: dict[tuple[str, ...], Finding] = {}
     for finding in findings:
-        key = finding.action, finding.reason, finding.role
-        if earlier := merged.get(key):
+        if earlier := merged.get(key := (finding.action, finding.reason, finding.role)):
             largest = max(earlier.largest, finding.largest, key=abs)
-            norm = math.hypot(earlier.norm, finding.norm)
-            change = math.hypot(earlier.error * earlier.norm, finding.error * finding.norm)
-            count, error = earlier.count + finding.count, change / norm if norm else 0.0
-            finding = replace(finding, count=count, largest=largest, error=error, norm=norm)
+            count, loss = earlier.count + finding.count, earlier.loss + finding.loss
+            finding = replace(finding, count=count, largest=largest, loss=loss)
         merged[key] = finding
     return list(merged.values())
 
@@ -61,6 +76,8 @@ class Effort:
     bottleneck: str | None = None
     """The stage that chunks spent the longest in and waiting for."""
     disk_needed: int = 0
+    refusal: str = ""
+    """In a dry run: why a real one would stop."""
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convert_large.pipeline.graph.place import Place
 from convert_large.pipeline.numbers import dtypes
-
-if TYPE_CHECKING:
-    from convert_large.pipeline.stage import Stage
 
 
 class Address(NamedTuple):
@@ -26,43 +23,41 @@ class Address(NamedTuple):
 class Part(NamedTuple):
     """How a tensor is made from one of another size, as scales are from a weight."""
 
-    label: str
-    """Tells the stage's chunk half what to put there."""
+    label: Hashable
+    """Tells the stage's `process` what to put there."""
     group: int
     per_group: int
     """It has this many values for each `group` of its parent's, or fewer for the last."""
 
 
+class Derivation(NamedTuple):
+    """An edit of the graph replaces every tensor, so each stage sees them as it planned them."""
+
+    parent: Tensor
+    stage: int
+    """The position in the pipeline of the stage that made the edit."""
+    is_computed: bool
+    """Whether that stage supplies new values, rather than passing on the parent's."""
+    part: Part | None = None
+    part_number: int = 0
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Tensor:
-    """One numeric tensor at one place in the graph.
-
-    A stage that edits the graph replaces each tensor by its `children`, so every stage's chunk
-    half sees the tensors as its plan half saw them.
-    """
+    """One numeric tensor at one place in the graph."""
 
     place: Place
     data_type: int
     shape: tuple[int, ...]
-    held: bytes | None = None
-    """The source's values, if the graph holds them."""
-    origin: Hashable = None
-    """Where the source finds the values otherwise. Equal origins mean tied weights."""
-    address: Address | None = None
-    ties: tuple[Tensor, ...] = ()
-    """Tensors that share this one's bytes in the output, and so are not streamed."""
-    seen_by: tuple[tuple[Stage, str], ...] = ()
-    """The stages that process it, each with its treatment."""
-    parent: Tensor | None = None
-    children: tuple[Tensor, ...] = ()
-    made_by: Stage | None = None
-    part: Part | None = None
-    inherits_findings: bool = True
-    """The parts of one tensor are reported as one, so only the first does."""
+    origin: bytes | Derivation | Hashable = None
+    """Its values, if the graph holds them; another tensor; or a key that only the source reads."""
+    treatments: tuple[tuple[int, str], ...] = ()
+    """The position of each stage that processes it, and what that does to it."""
     multiple: int = 1
     """Chunks hold a multiple of this many values."""
-    chunk_length: int = 0
-    """For a source tensor: the values in each chunk, once the plan is complete."""
+    address: Address | None = None
+    ties: tuple[Tensor, ...] = ()
+    """Tensors that share its address, and so are not streamed."""
     size: int = field(init=False)
     nbytes: int = field(init=False)
 
@@ -90,42 +85,43 @@ class Tensor:
         return self.size > 1 or (self.place.is_initializer and len(self.shape) == 1)
 
     @property
-    def is_computed(self) -> bool:
-        """Whether the stage that made it must supply its values, rather than pass its parent's."""
-        return self.parent is not None and bool(
-            self.part or self.parent.data_type != self.data_type
-        )
+    def is_operand(self) -> bool:
+        """Whether nodes read it by its name, as a dense initializer or a Constant."""
+        return self.place.is_operand
+
+    @property
+    def root(self) -> Tensor:
+        return self.origin.parent.root if type(self.origin) is Derivation else self
+
+    @property
+    def part(self) -> Part | None:
+        return self.origin.part if type(self.origin) is Derivation else None
+
+    @property
+    def stored_at(self) -> Hashable:
+        """The source's key for its values, if there is one. Tied weights have the same."""
+        return None if type(origin := self.root.origin) is bytes else origin
 
     @property
     def source_name(self) -> str:
         """Its name or, for a part, that of the whole."""
-        return next(
-            (t.parent.source_name for t in self.lineage() if t.part and t.parent), self.name
-        )
+        wholes = [step.parent for step in self.derivations() if step.part]
+        return wholes[-1].name if wholes else self.name
+
+    def derivations(self) -> list[Derivation]:
+        """Return the steps that lead back to the source's tensor."""
+        origin = self.origin
+        return [origin, *origin.parent.derivations()] if type(origin) is Derivation else []
+
+    def lineage(self) -> list[Tensor]:
+        """Return this tensor and its ancestors, back to the source's."""
+        return [self, *self.origin.parent.lineage()] if type(self.origin) is Derivation else [self]
 
     def position(self, root_position: int) -> int:
         """Return how many of its values come from that many of the source tensor's."""
-        if self.parent is None:
+        if type(self.origin) is not Derivation:
             return root_position
-        position = self.parent.position(root_position)
-        if self.part:
-            return min(-(-position // self.part.group) * self.part.per_group, self.size)
+        position = self.origin.parent.position(root_position)
+        if part := self.origin.part:
+            return min(-(-position // part.group) * part.per_group, self.size)
         return position
-
-    def is_seen_by(self, stage: Stage) -> bool:
-        return any(by is stage for by, _ in self.seen_by)
-
-    def lineage(self) -> Iterator[Tensor]:
-        """Yield this tensor and its ancestors, back to the source's."""
-        tensor: Tensor | None = self
-        while tensor:
-            yield tensor
-            tensor = tensor.parent
-
-    @property
-    def root(self) -> Tensor:
-        return self.parent.root if self.parent else self
-
-    def recipe(self) -> tuple[tuple[object, ...], ...]:
-        """Return all that happens to the values. Equal origins and recipes give equal bytes."""
-        return tuple((t.data_type, t.part, *(how for _, how in t.seen_by)) for t in self.lineage())

@@ -1,16 +1,21 @@
 """Clip: bring masks and stray weights into the range of FP16."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from functools import cache
 
 import numpy as np
 from onnx import TensorProto
 
 from convert_large.pipeline import Chunk, Finding, Plan, Stage, Tensor
 from convert_large.pipeline.graph.patterns import Patterns, place_names
-from convert_large.pipeline.graph.place import Role
-from convert_large.pipeline.graph.roles import give_roles
+from convert_large.pipeline.graph.place import Place, Role
+from convert_large.pipeline.graph.roles import find_roles
+from convert_large.pipeline.numbers.casts import widened
+from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.limits import FP16_MAX, Float32Array, beyond, largest
+from convert_large.pipeline.plan import MAX_READ_SIZE
+from convert_large.pipeline.stage import Tuning
 
 _FEWEST_VALUES = 100
 _NEAR_THE_LIMIT = FP16_MAX / np.float32(16)
@@ -25,9 +30,7 @@ class Clip(Stage):
 
     concurrency = None
     borrows = True
-    takes_turns = True
-    reports_changes = True
-    edits_graph = False
+    _tuning = Tuning(takes_turns=True, reports_changes=True, edits_graph=False)
 
     def __init__(self, keep: str | Iterable[str] = (), *, everything: bool = False) -> None:
         self._keep, self._everything = Patterns(keep), everything
@@ -35,9 +38,23 @@ class Clip(Stage):
 
     def plan(self, plan: Plan) -> None:
         names = (name for tensor in plan.tensors for name in place_names(tensor.place))
-        plan.notices += self._keep.unmatched("--keep", names)
-        floats = [tensor for tensor in plan.tensors if self.wants(tensor)]
-        give_roles(plan, floats, self._reason_to_leave)
+        plan.notices += self._keep.unmatched("`keep`", names)
+        floats = {tensor.place: tensor for tensor in plan.tensors if self.wants(tensor)}
+        spared = {place: self._reason_to_leave(tensor) for place, tensor in floats.items()}
+        ties: dict[Hashable, list[Place]] = {}
+        for place, tensor in floats.items():
+            if tensor.stored_at and not spared[place]:
+                ties.setdefault(tensor.stored_at, []).append(place)
+
+        @cache
+        def large_values(place: Place) -> Array | None:
+            if floats[place].root.nbytes > MAX_READ_SIZE:
+                return None
+            values = widened(plan.read(floats[place]))
+            return np.concatenate([values[:0], *(values[at] for at in beyond(values, FP16_MAX))])
+
+        for place, role in find_roles(plan.walk, spared, ties.values(), large_values).items():
+            place.role = role
 
     def wants(self, tensor: Tensor) -> bool:
         return tensor.data_type == TensorProto.FLOAT
@@ -72,7 +89,7 @@ class Clip(Stage):
             settle(where[~masks], "weight" if role.is_weight else "", reason_for_rest)
 
     def _reason_to_leave(self, tensor: Tensor) -> str:
-        return "--keep" if self._keep.match_place(tensor.place) else tensor.place.formula
+        return "`keep`" if self._keep.match_place(tensor.place) else tensor.place.formula
 
 
 def _are_strays(values: Float32Array, tensor_size: int, role: Role) -> bool:

@@ -44,7 +44,7 @@ class DropQDQ(Stage):
             for quantize in nodes
             if quantize.op == "QuantizeLinear" and (chain := pairs.chain_before(quantize))
         }
-        plan.notices.append(f"--drop-qdq removed {len(found):,} of the QuantizeLinear nodes.")
+        plan.notices.append(f"`drop_qdq` removed {len(found):,} of the QuantizeLinear nodes.")
         if not found:
             return
         editor, freed = Editor(graph), []

@@ -14,7 +14,6 @@ from convert_large.pipeline.numbers.sizes import (
 from convert_large.pipeline.stage import Phase
 from convert_large.pipeline.storage.file_names import NAMINGS, shard_name
 from convert_large.pipeline.tensor import Address
-from convert_large.stages.ties import merge_ties
 
 _DEFAULT_THRESHOLD = 1024
 _DEFAULT_SHARD_SIZE = 10 * GIB
@@ -25,8 +24,7 @@ _BROWSER_FILES = 100  # transformers.js's MAX_EXTERNAL_DATA_CHUNKS
 class Split(Stage):
     """Lay tensors out in shards, in graph order. A chunk's `address` follows from its tensor's."""
 
-    phase = Phase.LAYOUT
-    edits_graph = False
+    _phase = Phase.LAYOUT
 
     def __init__(
         self,
@@ -35,13 +33,13 @@ class Split(Stage):
         naming: str = "qefficient",
     ) -> None:
         if naming not in NAMINGS:
-            raise SettingsError(f"--naming must be {' or '.join(NAMINGS)}, not {naming!r}.")
+            raise SettingsError(f"`naming` must be {' or '.join(NAMINGS)}, not {naming!r}.")
         if max_shard_size is None:
             max_shard_size = _BROWSER_BUFFER if naming == "transformers-js" else _DEFAULT_SHARD_SIZE
         if size_threshold is None:
             size_threshold = _DEFAULT_THRESHOLD
-        self._limit = parse_size(max_shard_size, "--max-shard-size", minimum=1)
-        self._threshold = parse_size(size_threshold, "--size-threshold")
+        self._limit = parse_size(max_shard_size, "`max_shard_size`", minimum=1)
+        self._threshold = parse_size(size_threshold, "`size_threshold`")
         self._naming = naming
         self.identity = {
             "max_shard_size": self._limit,
@@ -50,7 +48,7 @@ class Split(Stage):
         }
 
     def plan(self, plan: Plan) -> None:
-        plan.tensors = merge_ties(plan.tensors, self._moves_out)
+        plan.merge_ties(self._moves_out)
         external = [tensor for tensor in plan.tensors if self._moves_out(tensor)]
         shard, end = "", 0
         for tensor in external:
@@ -72,7 +70,7 @@ class Split(Stage):
         if for_browser and len(plan.shards) > _BROWSER_FILES:
             raise SettingsError(
                 f"this makes {len(plan.shards)} shards, but transformers.js loads at most "
-                f"{_BROWSER_FILES}. Raise --max-shard-size."
+                f"{_BROWSER_FILES}. Raise `max_shard_size`."
             )
         if oversized := [tensor for tensor in external if tensor.nbytes > self._limit]:
             largest = max(oversized, key=lambda tensor: tensor.nbytes)

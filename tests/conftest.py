@@ -1,4 +1,5 @@
 import os
+import uuid
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -33,3 +34,10 @@ def s3():
         for name, value in environment.items():
             patch.setenv(name, value)
         yield fsspec.filesystem("s3", use_listings_cache=False)
+
+
+@pytest.fixture
+def bucket(s3, source):
+    s3.mkdir(name := uuid.uuid4().hex)
+    s3.put(f"{source.parent}/", f"{name}/in", recursive=True)
+    return f"s3://{name}"

@@ -44,8 +44,11 @@ def types_of(model):
     return types | {info.name: info.type.tensor_type.elem_type for info in infos}
 
 
-def assert_tidy(model):
-    """The checker passes, names are unique, and no Cast of ours is dead or undone by the next."""
+def assert_tidy(model, source=None):
+    """The checker passes, names are unique, and no Cast of ours is dead or undone by the next.
+
+    A model that equals its `source` has only the source's own Casts.
+    """
     onnx.checker.check_model(model, full_check=True)
     graphs = [m for m in reference.messages(model) if isinstance(m, onnx.GraphProto)]
     for graph in graphs:
@@ -59,7 +62,7 @@ def assert_tidy(model):
         for node in nodes
         if node.op_type == "Cast" and {types.get(node.input[0]), node.attribute[0].i} <= set(FLOATS)
     }
-    if any(node.name.endswith("/Cast") for node in casts.values()):
+    if source is None or nodes != nodes_of(source):
         for name, cast in casts.items():
             assert name in read, f"{name} is dead"
             assert cast.input[0] not in casts, f"{name} casts a Cast"

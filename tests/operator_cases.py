@@ -1,5 +1,6 @@
 """onnx's own operator test cases, with their inputs turned into weights."""
 
+import re
 import warnings
 from functools import cache
 
@@ -16,6 +17,12 @@ from tests.reference import passes_checker, session
 
 FLOAT = onnx.TensorProto.FLOAT
 RANDOM = ("training_dropout", "bernoulli")
+# What onnxruntime says of the sound models that it cannot run. All else is a failure.
+CANNOT_RUN = (
+    "NOT_IMPLEMENTED|No corresponding Numpy type|is not a registered function|not supported"
+    "|Unsupported pooling|not defined for empty set|configure locales|'Range' op should be scalars"
+    "|inconsistent total_sequence_length"
+)
 NEWEST_OPSET = 28  # That onnxruntime loads.
 
 
@@ -48,7 +55,10 @@ def with_weights(case):
 def outputs_if_runnable(model, feeds=None, optimise=True):
     try:
         return session(model, optimise).run(None, feeds or {})
-    except Exception:  # onnxruntime's errors share no other base.
+    except Exception as error:  # onnxruntime's errors share no other base.
+        # Some cases are no longer sound at the newest opset that it loads.
+        if not re.search(CANNOT_RUN, str(error)) and passes_checker(model):
+            raise
         return None
 
 
@@ -87,7 +97,7 @@ def check_cast(case, dtype, folder, as_weights=True):
         if dtype == "fp16" or "at opset" not in str(error):
             raise
         return "refused, as its opset lacks BF16"
-    assert_tidy(converted := onnx.load(report.model))
+    assert_tidy(converted := onnx.load(report.model), model)
     again = convert_sync(report.model, folder / "twice", **options)
     assert again.model.read_bytes() == report.model.read_bytes(), "converting twice changed it"
 

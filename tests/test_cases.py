@@ -110,7 +110,7 @@ async def test_valid_case_converts_to_half_precision(name, dtype, options, tmp_p
     report = await convert(source, out, dtype=dtype, **options)
 
     if reference.passes_checker(reference.normalised(source)):
-        half.assert_tidy(reference.normalised(report.model))
+        half.assert_tidy(reference.normalised(report.model), reference.normalised(source))
     again = await convert(report.model, tmp_path / "again", dtype=dtype, **options)
     assert reference.normalised(again.model) == reference.normalised(report.model)
     if (inputs := source.with_name("inputs.npz")).exists():

@@ -7,15 +7,15 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
-from convert_large import Options, convert_sync, verify
+from convert_large import convert_sync, verify
 from convert_large.cli import arguments, commands
+from convert_large.jobs.options import OPTIONS
 from tests import reference
 from tests.models import arrays_of, layered, save
 
@@ -110,8 +110,8 @@ def test_local_commands_in_the_docs_run(tmp_path, monkeypatch):
 
 def test_every_option_is_documented_and_every_link_leads_somewhere():
     manual = (ROOT / "docs/converting.md").read_text("utf-8")
-    for field in fields(Options):
-        assert re.search(rf"--(no-)?{field.name.replace('_', '-')}\b", manual)
+    for name in OPTIONS:
+        assert re.search(rf"--(no-)?{name.replace('_', '-')}\b", manual)
     for page in PAGES:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"

@@ -22,7 +22,7 @@ from tests import processes
 from tests.cases import write_case
 from tests.cases.building import field, varint
 from tests.models import layered
-from tests.stages.test_targets import LIMITS, network
+from tests.pipeline.graph.test_targets import LIMITS, network
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 100))
 ODD_VALUES = [None, True, -1, 0, 2**70, 1e308, 1.5, "", "../x", "\0", "\ud800", [], [[]], {}, [1]]
@@ -87,8 +87,8 @@ def test_manifests(out):
 
 
 def test_journals():
-    records = [journal.Record("a", 4096 * i, "00" * 8, []) for i in range(3)]
-    original = journal.encode(journal.Entry(1, "job", records, [journal.Staged("a", 1, 2)]))
+    records = [journal.ChunkRecord("a", 4096 * i, "00" * 8, []) for i in range(3)]
+    original = journal.encode(journal.Line(1, "job", records, [journal.FinishedFile("a", 1, 2)]))
     chance, lines = random.Random(0), [json.loads(line[17:]) for line in original.splitlines()]
     for _ in range(20 * ROUNDS):
         torn = journal.decode(io.BytesIO(mutated(original, chance)), "journal")

@@ -10,7 +10,7 @@ from typing import TextIO, cast
 from convert_large.cli.arguments import parse
 from convert_large.cli.outlets import Outlet, exit_code_after
 
-_M_ARENA_MAX = -8
+_MALLOC = {-8: 1, -3: 12 * 2**20, -1: 24 * 2**20}  # M_ARENA_MAX, M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def _run(arguments: Namespace) -> int:
         from convert_large.cli.commands import run
     except KeyboardInterrupt:
         return 130
-    _share_one_heap()
+    _tune_malloc()
     gc.freeze()
     gc.set_threshold(100_000, 1000)  # Planning makes millions of objects that all live on.
     gc.enable()
@@ -40,10 +40,11 @@ def _run(arguments: Namespace) -> int:
     return code
 
 
-def _share_one_heap() -> None:
-    """glibc gives threads heaps of their own, and each keeps what was freed in it."""
+def _tune_malloc() -> None:
+    """Give all threads one heap, which keeps freed arrays of a few MiB for the next. mallopt(3)."""
     if sys.platform == "linux":
         with suppress(ImportError, OSError, AttributeError):  # musl has no such call.
             import ctypes  # Not at the top, where --help would pay for it.
 
-            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+            for setting in _MALLOC.items():
+                ctypes.CDLL(None).mallopt(*setting)

@@ -2,12 +2,11 @@
 
 from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Container
-from dataclasses import fields
 from functools import partial
 from typing import Any, NoReturn
 
 from convert_large import __version__
-from convert_large.jobs.options import Options
+from convert_large.jobs.options import OPTIONS
 
 _OTHER_COMMANDS = """\
 other commands, each with its own --help:
@@ -40,7 +39,7 @@ def parse(words: list[str]) -> Namespace:
     parser.add_argument("--version", action="version", version=f"convert-large {__version__}")
     arguments = parser.parse_intermixed_args(words[bool(command) :])
     arguments.command = command or "convert"
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
+    given = {name: getattr(arguments, name, None) for name in OPTIONS}
     arguments.options = {name: value for name, value in given.items() if value is not None}
     return arguments
 
@@ -101,26 +100,24 @@ def _inspect(parser: ArgumentParser) -> None:
 
 def _add_options(parser: ArgumentParser, only: Container[str] = ()) -> None:
     groups: dict[str, Any] = {}
-    for field in fields(Options):
-        if only and field.name not in only:
+    for keyword, option in OPTIONS.items():
+        if only and keyword not in only:
             continue
-        title, flag = field.metadata["group"], dict(field.metadata["flag"])
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        name = field.name.replace("_", "-")
-        if field.default is True:
-            name, flag["action"] = f"no-{name}", "store_false"
-        elif field.default is False:
-            flag["action"] = "store_true"
-        elif field.default == ():
-            flag["action"] = "append"
-        group = groups[title]
+        if option.group not in groups:
+            groups[option.group] = parser.add_argument_group(option.group)
+        group, flag, name = groups[option.group], dict(option.flag), keyword.replace("_", "-")
         if help := flag.pop("all", None):
             group = group.add_mutually_exclusive_group()
             group.add_argument(
-                f"--{field.name}-all", dest=field.name, action="store_const", const="all", help=help
+                f"--{name}-all", dest=keyword, action="store_const", const="all", help=help
             )
-        group.add_argument(f"--{name}", dest=field.name, default=None, **flag)
+        if option.default is True:
+            name, flag["action"] = f"no-{name}", "store_false"
+        elif option.default is False:
+            flag["action"] = "store_true"
+        elif option.default == ():
+            flag["action"] = "append"
+        group.add_argument(f"--{name}", dest=keyword, default=None, **flag)
 
 
 _COMMANDS = {

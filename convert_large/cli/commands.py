@@ -16,9 +16,10 @@ from rich.console import Console
 from convert_large.cli import summary
 from convert_large.cli.progress import Progress
 from convert_large.cli.stopping import stopping_on_signals
-from convert_large.cli.text import new_console, say
+from convert_large.cli.text import as_flags, new_console, say
 from convert_large.pipeline import ConversionError, SettingsError
-from convert_large.pipeline.storage import Url
+from convert_large.pipeline.storage import Location
+from convert_large.pipeline.storage.records import to_json
 
 T = TypeVar("T")
 
@@ -98,7 +99,7 @@ def _run(
     except ConversionError as error:
         _complain(errors, str(error))
         if arguments.json:
-            _print_json({"ok": False, "error": str(error)})
+            _print_json({"ok": False, "error": as_flags(str(error))})
         return BAD_USAGE if isinstance(error, SettingsError) else FAILED
     messages = problems(result)
     for message in messages:
@@ -111,7 +112,7 @@ def _run(
 
 
 def _complain(console: Console, message: str) -> None:
-    say(console, ("error: ", "bold red"), message)
+    say(console, ("error: ", "bold red"), as_flags(message))
 
 
 def _print_json(document: object) -> None:
@@ -119,6 +120,10 @@ def _print_json(document: object) -> None:
 
 
 def _to_json(value: object) -> Any:
-    if is_dataclass(value) and not isinstance(value, Url):
-        return vars(value)
-    return summary.describe(value) if isinstance(value, Exception) else str(value)
+    if is_dataclass(value) and not isinstance(value, Location):
+        fields = dict(to_json(value))
+        for name in fields.keys() & {"reason", "refusal", "notices"}:
+            text = fields[name]
+            fields[name] = as_flags(text) if isinstance(text, str) else list(map(as_flags, text))
+        return fields
+    return as_flags(summary.describe(value)) if isinstance(value, Exception) else str(value)

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from convert_large.cli.text import count, plain, say
+from convert_large.cli.text import as_flags, count, plain, say
 from convert_large.pipeline import Advanced, Ended, Event, Notice, Queued, Started
 from convert_large.pipeline.numbers.sizes import format_size
 
@@ -120,7 +120,7 @@ class Progress(logging.Handler):
                 self._ended += not ended or ended.unit == "byte"  # Calibration is only a prelude.
             case Notice():
                 about = f"{event.model}: " if self._queued else ""
-                say(self._console, ("note: ", "yellow"), about + event.text)
+                say(self._console, ("note: ", "yellow"), about + as_flags(event.text))
 
     def _batch_figures(self) -> str:
         return f"{self._ended} of {count(self._queued, 'model')}"

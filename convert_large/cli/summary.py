@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from convert_large.cli.text import MAX_ROWS, count, say, table
+from convert_large.cli.text import MAX_ROWS, as_flags, count, say, table
 from convert_large.pipeline import ConversionError, Finding, Report
 from convert_large.pipeline.numbers.sizes import format_size
 
@@ -25,7 +25,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Finding], str]]] = {
     ">Largest": ("largest", lambda finding: f"{finding.largest:.7g}"),
     ">Error": ("error", lambda finding: f"{finding.error:.2%}"),
     "Role": ("role", lambda finding: finding.role),
-    "Because of": ("reason", lambda finding: finding.reason),
+    "Because of": ("reason", lambda finding: as_flags(finding.reason)),
 }
 
 
@@ -94,7 +94,10 @@ def show_batch(console: Console, batch: BatchReport) -> None:
     for item in batch.models:
         if item.report and (left := item.report.left_alone):
             more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
-            say(console, f"{item.target}: left {left[0].tensor!r} ({left[0].reason}){more} alone.")
+            say(
+                console,
+                f"{item.target}: left {left[0].tensor!r} ({as_flags(left[0].reason)}){more} alone.",
+            )
     _warn_of_clipping(console, reports)
     if others := [(str(i.source), str(i.target)) for i in batch.other_files if not i.error]:
         table(console, ("Other file", "Copy"), others, limit=len(others))

@@ -1,5 +1,6 @@
 """Printing in which no name can act as markup or as an escape code."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,13 +9,26 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from convert_large.jobs.options import OPTIONS
 from convert_large.jobs.printable import printable
 
 MAX_ROWS = 20
+_KEYWORDS = {*OPTIONS, "inputs", "seed", "min_cosine", "max_kl", "html"}
 
 
 def plain(text: object, style: str = "") -> Text:
     return Text(printable(text), style)
+
+
+def as_flags(message: str) -> str:
+    """The library's messages name keywords, as in `split=False`. Here those are flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = match[1].replace("_", "-"), match[2] or "True"
+        known = {"True": f"--{name}", "False": f"--no-{name}", "'all'": f"--{name}-all"}
+        return known.get(value, f"--{name} {value}") if match[1] in _KEYWORDS else match[0]
+
+    return re.sub(r"`(\w+)(?:=([^`]+))?`", flag, message)
 
 
 def new_console(*, stderr: bool = False) -> Console:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Unpack
 
 from onnx import ModelProto
 
 from convert_large.jobs.blocking import blocking
-from convert_large.jobs.options import Options
+from convert_large.jobs.options import Options, with_defaults
 from convert_large.jobs.recipe import middle_stages
 from convert_large.jobs.resources import Resources, with_resources
-from convert_large.pipeline import Pipeline, Report
+from convert_large.pipeline import OutputError, Pipeline, Report
 from convert_large.pipeline.events import Listener
-from convert_large.pipeline.storage import Location, StrLocation, locate
+from convert_large.pipeline.storage import Location, StrLocation, absolute, locate
+from convert_large.pipeline.storage.file_names import manifest_name
 from convert_large.stages import Loader, Writer
 
 
@@ -24,20 +24,20 @@ async def convert(
     *,
     base_dir: StrLocation | None = None,
     listeners: Iterable[Listener] = (),
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Report:
     """Convert a model into the folder `output`, or to that path if it ends in `.onnx`.
 
-    `options` are the fields of `Options`. `base_dir` is where a ModelProto's external data lies.
+    `base_dir` is where a ModelProto's external data lies.
     """
-    settings = Options(**options)
+    settings = with_defaults(options)
 
     def ends() -> tuple[Loader, Location]:
         model = source if isinstance(source, ModelProto) else shareable(source, settings)
         folder, name = shareable(output, settings), None
         if str(output).endswith(".onnx"):
             folder, name = folder.parent, folder.stem
-        return Loader(model, name=name, base_dir=base_dir, direct_io=settings.direct_io), folder
+        return Loader(model, name=name, base_dir=base_dir, direct_io=settings["direct_io"]), folder
 
     async def job(resources: Resources) -> Report:
         return await convert_one(*await resources.threads.run(ends), settings, resources)
@@ -47,36 +47,39 @@ async def convert(
 
 def shareable(where: StrLocation, options: Options) -> Location:
     """A cluster's workers have other current folders than ours."""
-    location = locate(where)
-    return location.absolute() if options.cluster and isinstance(location, Path) else location
+    return absolute(locate(where)) if options["cluster"] else locate(where)
 
 
 async def convert_one(
     loader: Loader, folder: Location, options: Options, resources: Resources
 ) -> Report:
-    middle = await resources.threads.run(middle_stages, options)  # It may load modules.
-    if options.calibrate is not None:
-        from convert_large.jobs.compare import calibrate
-
-        middle = middle_stages(
-            options, await calibrate(loader, options.calibrate, resources.listeners)
+    async def pipeline(peaks: Mapping[str, float] | None, listeners: list[Listener]) -> Pipeline:
+        overwrite, direct_io = options["overwrite"], options["direct_io"]
+        return Pipeline(
+            loader,
+            *await resources.threads.run(middle_stages, options, peaks),  # It may load modules.
+            Writer(folder, overwrite=overwrite, direct_io=direct_io, spared=resources.spared),
+            max_memory=resources.pool,
+            workers=options["workers"],
+            listeners=listeners,
+            cluster=resources.client,
         )
-    writer = Writer(
-        folder,
-        overwrite=options.overwrite,
-        direct_io=options.direct_io,
-        cluster=resources.cluster,
-        spared=resources.spared,
-    )
-    pipeline = Pipeline(
-        loader,
-        *middle,
-        writer,
-        max_memory=resources.pool,
-        workers=options.workers,
-        listeners=resources.listeners,
-    )
-    return await (pipeline.dry_run() if options.dry_run else pipeline.run())
+
+    peaks = None
+    if (inputs := options["calibrate"]) is not None:
+        from convert_large.jobs.calibrate import calibrate, recorded_peaks
+
+        # Running the model is slow, so first see whether there is anything to do.
+        manifest = folder / manifest_name(loader.stem)
+        peaks = await resources.threads.run(recorded_peaks, manifest, inputs)
+        if not options["dry_run"]:
+            trial = (await (await pipeline(peaks, [])).dry_run()).effort
+            if trial.refusal:
+                raise OutputError(trial.refusal)
+            if not trial.up_to_date:
+                peaks = await calibrate(loader, inputs, resources.listeners)
+    job = await pipeline(peaks, resources.listeners)
+    return await (job.dry_run() if options["dry_run"] else job.run())
 
 
 convert_sync = blocking(convert)

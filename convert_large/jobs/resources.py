@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
@@ -16,9 +16,6 @@ from convert_large.pipeline.graph.runtime import import_extra
 from convert_large.pipeline.running.threads import Threads, in_own_task
 from convert_large.pipeline.storage import Location
 
-if TYPE_CHECKING:
-    from convert_large.pipeline.running.cluster import Cluster
-
 T = TypeVar("T")
 
 
@@ -27,7 +24,7 @@ class Resources:
     pool: BufferPool
     listeners: list[Listener]
     threads: Threads
-    cluster: Cluster | None = None
+    client: Any = None
     spared: Mapping[object, Location] = field(default_factory=dict)
     """The files of all sources, which no output may replace."""
 
@@ -38,19 +35,16 @@ async def with_resources(
     async def run() -> T:
         async with AsyncExitStack() as stack:
             threads = stack.enter_context(Threads())
-            resources = Resources(BufferPool(options.max_memory), [*listeners], threads)
-            if options.trace is not None:
+            resources = Resources(BufferPool(options["max_memory"]), [*listeners], threads)
+            if options["trace"] is not None:
                 from convert_large.jobs.trace import Trace
 
-                resources.listeners.append(await stack.enter_async_context(Trace(options.trace)))
-            if options.cluster is not None and not options.dry_run:
-                from convert_large.pipeline.running.cluster import Cluster
-
-                client = options.cluster
-                if isinstance(client, str):
-                    client = await threads.run(_connect, client)
-                    stack.push_async_callback(_disconnect, client, threads)
-                resources.cluster = Cluster(client, options.max_memory, options.workers)
+                resources.listeners.append(await stack.enter_async_context(Trace(options["trace"])))
+            if not options["dry_run"]:
+                resources.client = options["cluster"]
+            if isinstance(address := resources.client, str):
+                resources.client = await threads.run(_connect, address)
+                stack.push_async_callback(_disconnect, resources.client, threads)
             return await job(resources)
 
     return await in_own_task(run)
@@ -61,7 +55,7 @@ def _connect(address: str) -> Any:
     try:
         return distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise SettingsError(f"--cluster: {error}") from None
+        raise SettingsError(f"`cluster`: {error}") from None
 
 
 async def _disconnect(client: Any, threads: Threads) -> None:

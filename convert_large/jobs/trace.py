@@ -29,7 +29,7 @@ class Trace:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = local_path(path, "--trace")
+        self._path = local_path(path, "`trace`")
         self._spans: list[Span] = []
         self._ids: dict[tuple[str, ...], int] = {}
         self._began = perf_counter()

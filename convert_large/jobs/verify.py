@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from convert_large.jobs.blocking import blocking
-from convert_large.pipeline import Advanced, Ended, Event, OutputError, Started
+from convert_large.pipeline import Advanced, Ended, OutputError, Started
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.events import Listener
-from convert_large.pipeline.running.threads import Threads, in_own_task
+from convert_large.pipeline.running.threads import run_stoppable
 from convert_large.pipeline.storage import (
     Location,
     StrLocation,
@@ -38,34 +38,29 @@ class Verification:
 
 async def verify(output: StrLocation, *, listeners: Iterable[Listener] = ()) -> Verification:
     """Check an .onnx file or a manifest, or every model in a folder and its sub-folders."""
-    return await in_own_task(partial(_verify, output, tuple(listeners)))
+    return await run_stoppable(partial(_verify, output), listeners)
 
 
-async def _verify(output: StrLocation, listeners: tuple[Listener, ...]) -> Verification:
-    def emit(event: Event) -> None:
-        for listener in listeners:
-            listener(event)
+def _verify(output: StrLocation, emit: Listener) -> Verification:
+    (manifests, damage), models, size = _find_manifests(output), [], 0
 
-    with Threads() as threads:
-        manifests, damage = await threads.run(_find_manifests, output)
-        models, size = [], 0
-        for path in manifests:
-            try:
-                manifest = await threads.run(Manifest.read, path)
-            except OutputError as error:
-                damage.append(Damage(path, None, str(error).removeprefix(f"{path} ").rstrip(".")))
-                continue
-            models.append(path.with_name(manifest.files[0].name))
-            label, total = str(models[-1]), sum(file.size for file in manifest.files)
-            emit(Started(label, total, 0))
-            for entry in manifest.files:
+    def advance(label: str, file: str, nbytes: int) -> None:
+        emit(Advanced(label, nbytes, "", file))
 
-                def on_read(nbytes: int, label: str = label, file: str = entry.name) -> None:
-                    emit(Advanced(label, nbytes, "", file))
-
-                damage += await find_damage(path.with_name(entry.name), entry, threads, on_read)
-            emit(Ended(label))
-            size += total
+    for path in manifests:
+        try:
+            manifest = Manifest.read(path)
+        except OutputError as error:
+            damage.append(Damage(path, None, str(error).removeprefix(f"{path} ").rstrip(".")))
+            continue
+        models.append(path.with_name(manifest.files[0].name))
+        label, total = str(models[-1]), sum(file.size for file in manifest.files)
+        emit(Started(label, total, 0))
+        for file in manifest.files:
+            on_read = partial(advance, label, file.name)
+            damage += find_damage(path.with_name(file.name), file, on_read)
+        emit(Ended(label))
+        size += total
     return Verification(tuple(models), size, tuple(damage))
 
 

@@ -14,6 +14,7 @@ from convert_large.pipeline.graph.editing import body
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.numbers.dtypes import FLOAT_TYPES, NUMERIC_TYPES, Array, numpy_dtype
 from convert_large.pipeline.storage import locate, open_whole
+from convert_large.pipeline.storage.checksums import hash_piece
 
 Inputs = str | os.PathLike[str] | Mapping[str, Array]
 
@@ -33,6 +34,11 @@ def load_inputs(inputs: Inputs) -> dict[str, Array]:
                 f"{location} is not an .npz file of plain arrays ({error}). "
                 "Save it with numpy.savez(path, input_name=array, ...)."
             ) from None
+
+
+def digest_of(arrays: Mapping[str, Array]) -> str:
+    facts = [(n, a.dtype.str, a.shape, hash_piece(a.tobytes())) for n, a in sorted(arrays.items())]
+    return hash_piece(repr(facts).encode())
 
 
 def feeds_for(graph: TypedGraph, arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -72,7 +78,7 @@ def made_up(graph: TypedGraph, seed: int) -> dict[str, Array]:
         declared, name = info.type.tensor_type, info.name
         if declared.elem_type not in NUMERIC_TYPES or not declared.HasField("shape"):
             raise SettingsError(
-                f"input {name!r} has no fixed rank or is not numbers. Pass --inputs."
+                f"input {name!r} has no fixed rank or is not numbers. Pass `inputs`."
             )
         rank, shape = len(declared.shape.dim), []
         for axis, dim in enumerate(declared.shape.dim):

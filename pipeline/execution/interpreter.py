@@ -14,6 +14,8 @@ import numpy as np
 from onnx import helper
 
 from convert_large.pipeline.errors import ConversionError, ModelError
+from convert_large.pipeline.events import Advanced, Ended, Started
+from convert_large.pipeline.execution.inputs import feeds_for
 from convert_large.pipeline.execution.kernels import HALVES, Kernels, element_type, is_half
 from convert_large.pipeline.execution.lazy_model import LazyModel
 from convert_large.pipeline.execution.loops import LOOPS
@@ -127,6 +129,25 @@ class Execution:
         """Return what a loop that never ran gives for a scanned output."""
         kind = self._graph.type_of(node.scope, name)
         return np.empty(0, numpy_dtype(kind)) if isinstance(kind, int) else []
+
+
+def run_model(
+    label: str,
+    model: LazyModel,
+    arrays: Mapping[str, Array],
+    observe: Observer,
+    emit: Callable[..., None],
+) -> dict[str, Any]:
+    graph = model.graph
+
+    def on_node(node: Node) -> None:
+        # Also a chance to stop, so the nodes of subgraphs report too.
+        emit(Advanced(label, int(node.scope is graph.main), node.proto.name, None))
+
+    emit(Started(label, len(graph.order[graph.main]), 0, unit="node"))
+    outputs = Execution(model, observe, on_node).run(feeds_for(graph, arrays))
+    emit(Ended(label))
+    return outputs
 
 
 def describe(node: Node) -> str:

@@ -13,20 +13,20 @@ from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.graph.walk import Node, Value
 from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.numbers.dtypes import Array
+from convert_large.pipeline.numbers.memory import aligned_buffer
 from convert_large.pipeline.numbers.sizes import PAGE
 from convert_large.pipeline.plan import Plan
-from convert_large.pipeline.running.buffers import aligned_buffer
+from convert_large.pipeline.stage import Source
 from convert_large.pipeline.tensor import Tensor
-from convert_large.stages import Loader
 
 _VALUES_PER_READ = 2**24
 
 
 class LazyModel:
-    def __init__(self, loader: Loader) -> None:
-        self._loader, plan = loader, Plan()
-        loader.plan(plan)
-        with plan.edited_by(loader):
+    def __init__(self, source: Source) -> None:
+        self._source, plan = source, Plan()
+        source.plan(plan)
+        with plan.editing(0, set()):
             plan.model = inlined(plan.model)
         self.graph = TypedGraph(plan.model)
         self._tensors = {id(tensor.place.proto): tensor for tensor in plan.tensors}
@@ -52,12 +52,12 @@ class LazyModel:
         return np.frombuffer(place.read() or b"", np.float32).reshape(place.describe()[1])
 
     def _bytes(self, tensor: Tensor) -> dtypes.Bytes:
-        if tensor.held is not None:
-            return np.frombuffer(tensor.held, np.uint8)
+        if type(tensor.origin) is bytes:
+            return np.frombuffer(tensor.origin, np.uint8)
         memory, step = aligned_buffer(tensor.nbytes + 2 * PAGE), _VALUES_PER_READ
         for start in range(0, tensor.size, step):
             rest = memory[dtypes.byte_count(tensor.data_type, start) :]
-            self._loader.process_batch([Chunk(tensor, start, min(start + step, tensor.size), rest)])
+            self._source.process(Chunk(tensor, start, min(start + step, tensor.size), rest))
         return memory[: tensor.nbytes]
 
     def _dense(self, sparse: SparseTensorProto) -> Array:

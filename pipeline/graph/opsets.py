@@ -123,10 +123,10 @@ def _splice(editor: Editor, node: Node, replacement: GraphProto | None) -> None:
             scope, "Constant", [], editor.fresh_name(kept[0]), value=tensor
         )
     # The node itself carries on, with its name and metadata, as one of its replacements.
-    heir = next((n for n in replacement.node if n.op_type == node.op), replacement.node[-1])
+    successor = next((n for n in replacement.node if n.op_type == node.op), replacement.node[-1])
     for new in replacement.node:
         names |= {name: editor.fresh_name(kept[0]) for name in new.output if name not in names}
-        proto = node.proto if new is heir else body(scope).node.add()
+        proto = node.proto if new is successor else body(scope).node.add()
         inputs, outputs = ([names[name] for name in side] for side in (new.input, new.output))
         proto.op_type, proto.input[:], proto.output[:] = new.op_type, inputs, outputs
         del proto.attribute[:]
@@ -137,5 +137,5 @@ def _splice(editor: Editor, node: Node, replacement: GraphProto | None) -> None:
 def _refusal(old: int, version: int, reason: str) -> SettingsError:
     return SettingsError(
         f"this target needs opset {version}, but the model cannot be raised from {old}: {reason}. "
-        "Export it with a later opset, or drop --target."
+        "Export it with a later opset, or drop `target`."
     )

@@ -1,4 +1,4 @@
-"""The name patterns of `--keep` and its like."""
+"""The name patterns of `keep` and its like."""
 
 import fnmatch
 import itertools
@@ -37,7 +37,7 @@ class Patterns:
 
 
 class Keep:
-    """`--keep` and `--keep-op`, for the stages that rewrite nodes."""
+    """`keep` and `keep_op`, for the stages that rewrite nodes."""
 
     def __init__(self, patterns: str | Iterable[str] = (), ops: str | Iterable[str] = ()) -> None:
         self.names = Patterns(patterns)
@@ -59,8 +59,8 @@ class Keep:
             (node.name for node in nodes),
         )
         missing = self.ops - {node.op_type for node in nodes} if self.ops else ()
-        notices = [f"--keep-op {op!r} matches no operator." for op in sorted(missing)]
-        return self.names.unmatched("--keep", names) + notices
+        notices = [f"`keep_op` {op!r} matches no operator." for op in sorted(missing)]
+        return self.names.unmatched("`keep`", names) + notices
 
 
 def place_names(place: Place) -> tuple[str, ...]:

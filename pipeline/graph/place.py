@@ -49,6 +49,7 @@ class Place:
     name: str
     """The name by which nodes refer to it."""
     is_initializer: bool = False
+    is_operand: bool = False
     is_sparse: bool = False
     """Whether it holds only the stored values of a sparse tensor."""
     inline: bool = False

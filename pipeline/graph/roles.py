@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import cache, reduce
+from functools import reduce
 from operator import and_
 from typing import NamedTuple
 
@@ -18,10 +18,8 @@ import numpy as np
 
 from convert_large.pipeline.graph.following import End, Ending, Follower, Use
 from convert_large.pipeline.graph.place import Place, Role
-from convert_large.pipeline.graph.walk import Node, Scope
+from convert_large.pipeline.graph.walk import Node, Scope, Walk
 from convert_large.pipeline.numbers.dtypes import Array
-from convert_large.pipeline.plan import MAX_READ_SIZE, Plan
-from convert_large.pipeline.tensor import Tensor
 
 # The less certain it is that a use masks, the larger a value must be to count as infinity.
 _ANY, _HUGE, _ABSURD = 65504.0, 1e9, 1e30
@@ -49,28 +47,18 @@ class _Compared(NamedTuple):
     """Whether it arrives changed, as when it is added to scores."""
 
 
-def give_roles(plan: Plan, tensors: list[Tensor], reason_to_spare: Callable[[Tensor], str]) -> None:
-    """Set the role of each tensor's place."""
-    places = {tensor.place: tensor for tensor in tensors}
-    spared = {place: reason_to_spare(tensor) for place, tensor in places.items()}
-    tied: dict[Hashable, list[Place]] = defaultdict(list)
-    for place, tensor in places.items():
-        if tensor.root.origin and not spared[place]:
-            tied[tensor.root.origin].append(place)
+def find_roles(
+    walk: Walk,
+    spared: Mapping[Place, str],
+    ties: Collection[list[Place]],
+    large_values: Callable[[Place], Array | None],
+) -> dict[Place, Role]:
+    """Return a role for each place in `spared`, which may give a reason to change nothing in it.
 
-    @cache
-    def large_values(place: Place) -> Array | None:
-        """Return the finite values beyond ±65504, or None for a tensor too large to read."""
-        if places[place].root.nbytes > MAX_READ_SIZE:
-            return None
-        with np.errstate(invalid="ignore"):
-            values = plan.read(places[place]).astype(np.float64)
-            large: Array = values[np.isfinite(values) & (np.abs(values) > _ANY)]
-        return large
-
-    walk = plan.walk
+    `large_values` gives a place's finite values beyond ±65504, or None if they are not known.
+    """
     follower = Follower(walk)
-    uses = {p: follower.uses(value) if value else [] for p, value in walk.places if p in places}
+    uses = {p: follower.uses(value) if value else [] for p, value in walk.places if p in spared}
     compared: dict[Node, list[_Compared]] = defaultdict(list)
     for place in uses:
         for node, slot, *_ in uses[place]:
@@ -95,13 +83,12 @@ def give_roles(plan: Plan, tensors: list[Tensor], reason_to_spare: Callable[[Ten
                 if end.comparison:
                     node, slot = end.comparison
                     compared[node].append(_Compared(place, slot, end.added or end.negated))
-    _share_among_ties(tied.values(), roles)
+    _share_among_ties(ties, roles)
     _keep_comparisons_true(compared, roles, large_values)
     for place in uses:
         roles[place] = roles.get(place) or Role(_describe(uses[place][0]))
-    _share_among_ties(tied.values(), roles)
-    for place, role in roles.items():
-        place.role = role
+    _share_among_ties(ties, roles)
+    return roles
 
 
 def _share_among_ties(ties: Iterable[list[Place]], roles: dict[Place, Role]) -> None:

@@ -113,6 +113,7 @@ class Walk:
         """For a value or parameter: the function parameters that supply it."""
         self.attribute_parameters: list[tuple[Node, Value]] = []
         """Parameters that operators other than Constant take as an attribute."""
+        self.made_twice: set[str] = set()
 
         self._pending = [main := Scope(model.graph)]
         self._functions = {(f.domain, f.name, f.overload): Scope(f) for f in model.functions}
@@ -137,7 +138,9 @@ class Walk:
             scope.definitions.update((value.name, i) for i, value in enumerate(body.input))
             for tensor in body.initializer:
                 scope.definitions.setdefault(name := tensor.name)
-                self.places.append((Place(tensor, name, is_initializer=True), (scope, name)))
+                self.places.append(
+                    (Place(tensor, name, is_initializer=True, is_operand=True), (scope, name))
+                )
             for sparse in body.sparse_initializer:
                 scope.definitions.setdefault(name := sparse.values.name)
                 self._add_sparse(sparse, name, (scope, name))
@@ -154,6 +157,8 @@ class Walk:
         )
         scope.nodes.append(node)
         for output in node.outputs:
+            if output in scope.definitions and output:
+                self.made_twice.add(str(output))
             scope.definitions[output] = node
         if callee:
             callee.callers.append(node)
@@ -173,10 +178,12 @@ class Walk:
             if node.op not in ("", "Constant"):
                 self.attribute_parameters.append((node, parameter))
         elif output:
-            name = node.outputs[0]
+            name, first = node.outputs[0], len(self.places)
             if attribute.type in _FLOAT_ATTRIBUTES:
                 self.places.append((Place.of_floats(attribute, name), output))
             self._add_tensors(attribute, name, output, node)
+            for place, _ in self.places[first:][:1]:
+                place.is_operand = node.op == "Constant" and not place.is_sparse
         elif attribute.type not in (AttributeProto.INT, AttributeProto.INTS):
             name = f"{node.proto.name or node.proto.op_type}.{attribute.name}"
             if node.callee:

@@ -3,7 +3,6 @@
 import numkong
 import numpy as np
 
-from convert_large.pipeline.chunk import Chunk
 from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.limits import LARGEST, Float32Array, beyond, largest, within
@@ -11,8 +10,9 @@ from convert_large.pipeline.numbers.limits import LARGEST, Float32Array, beyond,
 _BLOCK = 2**19  # Still in cache for the range check after the cast.
 
 
-def cast_chunk(source: Chunk, target: Chunk) -> None:
-    values, out, data_type = source.values, target.values, target.tensor.data_type
+def cast(values: Array, out: Array, data_type: int) -> list[tuple[int, float]]:
+    """Fill `out`. For each run of values that saturated, return their count and the largest."""
+    saturated = []
     for start in range(0, values.size, _BLOCK):
         wide, narrow = widened(values[start : start + _BLOCK]), out[start : start + _BLOCK]
         numkong.astype(wide, dtypes.name(data_type), out=narrow)  # type: ignore[arg-type]
@@ -24,7 +24,8 @@ def cast_chunk(source: Chunk, target: Chunk) -> None:
             narrow[nans] = wide[nans]
         for where in beyond(wide, LARGEST[data_type]):
             narrow[where] = np.copysign(LARGEST[data_type], wide[where])
-            target.report("saturated", where.size, largest(wide[where]))
+            saturated.append((where.size, largest(wide[where])))
+    return saturated
 
 
 def widened(values: Array) -> Float32Array:

@@ -1,4 +1,4 @@
-"""Move a run's batches through its stages, which bounded queues join."""
+"""Move a run's groups through its stages, which bounded queues join."""
 
 from __future__ import annotations
 
@@ -14,131 +14,124 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 
 from convert_large.pipeline.chunk import Chunk
 from convert_large.pipeline.errors import StageError
-from convert_large.pipeline.events import Advanced, Span, Started
-from convert_large.pipeline.report import Effort
+from convert_large.pipeline.events import Advanced, Span
+from convert_large.pipeline.report import Finding
 from convert_large.pipeline.run import Run
 from convert_large.pipeline.running.apply import apply
-from convert_large.pipeline.running.buffers import BufferPool, reuse_temporaries
-from convert_large.pipeline.running.schedule import Batch, Piece
+from convert_large.pipeline.running.buffers import BufferPool
+from convert_large.pipeline.running.schedule import ChunkGroup, ChunkKey, Schedule
+from convert_large.pipeline.running.steps import Step
 from convert_large.pipeline.running.threads import Threads, task_group
-from convert_large.pipeline.stage import Phase, Stage
+from convert_large.pipeline.stage import Phase
 
-Inbox = MemoryObjectReceiveStream[Batch]
-Outbox = MemoryObjectSendStream[Batch]
+Inbox = MemoryObjectReceiveStream[ChunkGroup]
+Outbox = MemoryObjectSendStream[ChunkGroup]
 
 _QUEUE_LENGTH, _MOST_WORKERS = 2, 8
-# With this many chunks to a batch, threads lose more at the interpreter's lock than they gain.
-_CROWD = 256
+# With this many chunks to a group, threads lose more at the interpreter's lock than they gain.
+_MANY_CHUNKS = 256
 _ACTIVITIES = {Phase.SOURCE: "read", Phase.SINK: "write"}
 
 
-def has_chunk_half(stage: Stage) -> bool:
-    return stage.overrides("process") or stage.overrides("process_batch")
-
-
 class Runner:
-    def __init__(self, run: Run, pool: BufferPool, workers: int | None) -> None:
-        self._run, self._pool, self._workers = run, pool, workers
-        self._in_flight: set[Batch] = set()
+    def __init__(
+        self, run: Run, steps: list[Step], schedule: Schedule, pool: BufferPool, workers: int | None
+    ) -> None:
+        self._run, self._schedule, self._pool, self._workers = run, schedule, pool, workers
+        self._steps = [s for s in steps if s.processes or s.edits_graph or not s.position]
+        self.findings: dict[ChunkKey, list[Finding]] = {}
+        self._in_flight: set[ChunkGroup] = set()
         self._turn = anyio.Lock()
-        self._bytes_read = 0
+        self._retired = 0
         self._time_at: dict[str, float] = defaultdict(float)
 
-    async def stream(self) -> Effort:
-        """Pass every chunk that is not yet done through the stages. Stop at the first failure."""
-        run = self._run
-        reuse_temporaries()
-        packed = await run.threads.run(run.schedule.pack, run.done)
-        resumed = run.schedule.total - _bytes_in(packed)
-        run.emit(Started(run.plan.name, run.schedule.total, resumed))
-        if run.delegate:
-            await run.delegate()
-            packed = await run.threads.run(run.schedule.pack, run.done)
+    @property
+    def bottleneck(self) -> str | None:
+        return max(self._time_at, key=self._time_at.__getitem__, default=None)
+
+    async def stream(self, groups: list[ChunkGroup]) -> None:
+        """Pass the groups through the stages. Stop at the first failure."""
         try:
-            await self._connect(packed)
+            await self._connect(groups)
         finally:
-            for batch in self._in_flight:
-                self._pool.give_back(batch.release())
-        if self._bytes_read != _bytes_in(packed):
+            for group in self._in_flight:
+                self._pool.give_back(group.release())
+        if self._retired != len(groups):
             await anyio.lowlevel.checkpoint_if_cancelled()
             raise StageError("a stage was cancelled from within, so chunks are missing.")
-        slowest = max(self._time_at, key=self._time_at.__getitem__, default=None)
-        slowest = None if run.delegate else slowest
-        return Effort(
-            bytes_read=run.schedule.total - resumed, bytes_resumed=resumed, bottleneck=slowest
-        )
 
-    async def _connect(self, packed: list[tuple[list[Piece], int]]) -> None:
-        source, *others = self._run.stages
-        stages = [s for s in others if has_chunk_half(s) or (s.edits_graph and s.overrides("plan"))]
+    async def _connect(self, groups: list[ChunkGroup]) -> None:
         with ExitStack() as queues:
 
             def new_queue() -> tuple[Outbox, Inbox]:
-                outbox, inbox = anyio.create_memory_object_stream[Batch](_QUEUE_LENGTH)
+                outbox, inbox = anyio.create_memory_object_stream[ChunkGroup](_QUEUE_LENGTH)
                 return queues.enter_context(outbox), queues.enter_context(inbox)
 
             async with task_group() as tasks:
                 outbox, inbox = new_queue()
-                tasks.start_soon(self._issue, packed, outbox)
-                for stage in (source, *stages):
+                tasks.start_soon(self._issue, groups, outbox)
+                for step in self._steps:
                     outbox, next_inbox = new_queue()
-                    tasks.start_soon(self._serve, stage, inbox, outbox)
+                    tasks.start_soon(self._serve, step, inbox, outbox)
                     inbox = next_inbox
-                async for batch in inbox:
-                    self._retire(batch)
+                async for group in inbox:
+                    self._retire(group)
 
-    async def _issue(self, packed: list[tuple[list[Piece], int]], outbox: Outbox) -> None:
-        """Buffers are taken in order, so a stage that waits for the next batch always gets it."""
-        for number, (pieces, size) in enumerate(packed):
+    async def _issue(self, groups: list[ChunkGroup], outbox: Outbox) -> None:
+        """Buffers are taken in order, so a stage that waits for the next group always gets it."""
+        for group in groups:
             start = perf_counter()
-            batch = Batch(number, pieces, await self._pool.take(size), perf_counter())
-            self._in_flight.add(batch)
+            group.buffer = await self._pool.take(group.buffer_size, self._in_flight)
+            group.ready_at = perf_counter()
+            self._in_flight.add(group)
             self._span("Buffers", 0, "wait for memory", start)
-            await outbox.send(batch)
+            await outbox.send(group)
         outbox.close()
 
-    async def _serve(self, stage: Stage, inbox: Inbox, outbox: Outbox) -> None:
+    async def _serve(self, step: Step, inbox: Inbox, outbox: Outbox) -> None:
         # Threads of its own, since each thread that computes keeps its temporary arrays.
-        count = stage.concurrency or self._workers or self._default_workers(stage)
+        count = step.stage.concurrency or self._workers or self._default_workers(step)
         with Threads(count) as threads:
             async with task_group() as workers:
                 for number in range(count):
-                    workers.start_soon(self._work, stage, number, threads, inbox, outbox)
+                    workers.start_soon(self._work, step, number, threads, inbox, outbox)
         outbox.close()
 
-    def _default_workers(self, stage: Stage) -> int:
+    def _default_workers(self, step: Step) -> int:
         """One per core, while their temporary arrays stay under half the buffers' memory."""
-        affordable = self._pool.limit // 2 // stage.scratch if stage.scratch else _MOST_WORKERS
+        affordable = (
+            self._pool.limit // 2 // step.tuning.scratch if step.tuning.scratch else _MOST_WORKERS
+        )
         return max(min(os.cpu_count() or 1, affordable), 1)
 
     async def _work(
-        self, stage: Stage, worker: int, threads: Threads, inbox: Inbox, outbox: Outbox
+        self, step: Step, worker: int, threads: Threads, inbox: Inbox, outbox: Outbox
     ) -> None:
         now = perf_counter()
-        async with aclosing(_receive(inbox, in_order=stage.concurrency == 1)) as batches:
-            async for batch, turn_came_at in batches:
-                now = self._span(stage.name, worker, "wait for input", now)
-                takes_turns = stage.takes_turns and len(batch.pieces) >= _CROWD
+        async with aclosing(_receive(inbox, in_order=step.stage.concurrency == 1)) as groups:
+            async for group, turn_came_at in groups:
+                now = self._span(step.name, worker, "wait for input", now)
+                takes_turns = step.tuning.takes_turns and len(group.ranges) >= _MANY_CHUNKS
                 async with self._turn if takes_turns else nullcontext():
-                    seen = await apply(stage, batch, threads)
-                activity = _ACTIVITIES.get(stage.phase, "compute")
-                now = self._span(stage.name, worker, activity, now, seen) if seen else now
-                self._time_at[stage.name] += now - turn_came_at
-                batch.ready_at = now
+                    seen = await apply(step, group, self._schedule, threads)
+                activity = _ACTIVITIES.get(step.phase, "compute")
+                now = self._span(step.name, worker, activity, now, seen) if seen else now
+                self._time_at[step.name] += now - turn_came_at
+                group.ready_at = now
                 del seen  # An idle worker must not keep a buffer alive.
-                await outbox.send(batch)
-                now = self._span(stage.name, worker, "wait for room", now)
+                await outbox.send(group)
+                now = self._span(step.name, worker, "wait for room", now)
 
-    def _retire(self, batch: Batch) -> None:
-        for chunk in batch.chunks:
+    def _retire(self, group: ChunkGroup) -> None:
+        for chunk in group.chunks:
             if chunk.findings:
-                self._run.findings[chunk.tensor, chunk.start] = chunk.findings
-        self._in_flight.remove(batch)
-        nbytes = sum(piece.nbytes for piece in batch.pieces)
-        self._bytes_read += nbytes
-        largest = max(batch.chunks, key=lambda chunk: chunk.stop - chunk.start).tensor
+                self.findings[chunk.tensor, chunk.start] = chunk.findings
+        self._in_flight.remove(group)
+        nbytes = sum(chunk.nbytes for chunk in group.ranges)
+        self._retired += 1
+        largest = max(group.chunks, key=lambda chunk: chunk.stop - chunk.start).tensor
         file = largest.address.file if largest.address else None
-        self._pool.give_back(batch.release())
+        self._pool.give_back(group.release())
         self._run.emit(Advanced(self._run.plan.name, nbytes, largest.source_name, file))
 
     def _span(
@@ -152,16 +145,14 @@ class Runner:
         return end
 
 
-def _bytes_in(packed: list[tuple[list[Piece], int]]) -> int:
-    return sum(piece.nbytes for pieces, _ in packed for piece in pieces)
-
-
-async def _receive(inbox: Inbox, *, in_order: bool) -> AsyncGenerator[tuple[Batch, float], None]:
-    """Yield each batch, with the time before which an earlier stage was holding it up."""
-    early: dict[int, Batch] = {}
+async def _receive(
+    inbox: Inbox, *, in_order: bool
+) -> AsyncGenerator[tuple[ChunkGroup, float], None]:
+    """Yield each group, with the time before which an earlier stage was holding it up."""
+    early: dict[int, ChunkGroup] = {}
     expected, turn_came_at = 0, 0.0
-    async for batch in inbox:
-        early[batch.number if in_order else expected] = batch
+    async for group in inbox:
+        early[group.number if in_order else expected] = group
         while ready := early.pop(expected, None):
             turn_came_at = max(turn_came_at, ready.ready_at) if in_order else ready.ready_at
             yield ready, turn_came_at

@@ -1,9 +1,10 @@
-"""Cut the plan's tensors into chunks, and pack the chunks into buffer-sized batches."""
+"""Cut the plan's tensors into chunks, and pack the chunks into groups that fill a buffer."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,37 +13,38 @@ from convert_large.pipeline.errors import SettingsError
 from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.numbers.sizes import MIB, PAGE, format_size, round_up
 from convert_large.pipeline.plan import Plan
-from convert_large.pipeline.tensor import Tensor
+from convert_large.pipeline.tensor import Derivation, Tensor
+
+ChunkKey = tuple[Tensor, int]
+"""One of the plan's tensors, and the start of a chunk of it."""
 
 
-class Piece(NamedTuple):
+class ChunkRange(NamedTuple):
     """A chunk of a source tensor that has no memory yet."""
 
     tensor: Tensor
     start: int
     stop: int
-
-    @property
-    def nbytes(self) -> int:
-        return dtypes.byte_count(self.tensor.data_type, self.stop - self.start)
+    nbytes: int
 
 
 @dataclass(eq=False)
-class Batch:
+class ChunkGroup:
     """What moves through the queues: one large chunk or many small ones, in one buffer."""
 
+    ranges: list[ChunkRange]
+    buffer_size: int
     number: int
-    pieces: list[Piece]
-    buffer: dtypes.Bytes
-    ready_at: float
+    buffer: dtypes.Bytes = field(init=False)
+    ready_at: float = 0
     """When the previous stage let go of it."""
     chunks: list[Chunk] = field(default_factory=list)
     used: int = 0
 
     def allocate(self, tensor: Tensor, start: int, stop: int) -> Chunk:
-        size = _memory(tensor, stop - start)
-        self.used += size
-        return Chunk(tensor, start, stop, self.buffer[self.used - size : self.used])
+        begin = self.used
+        self.used += _memory(tensor, stop - start)
+        return Chunk(tensor, start, stop, self.buffer[begin : self.used])
 
     def release(self) -> dtypes.Bytes:
         """Give up the buffer and every view of it, so that the pool can free it."""
@@ -54,22 +56,25 @@ class Batch:
 class Schedule:
     """Chunk boundaries depend on the plan alone; the memory budget only affects the packing."""
 
-    def __init__(self, plan: Plan, max_memory: int) -> None:
-        self._leaves: dict[Tensor, list[Tensor]] = {}
-        for tensor in plan.tensors:
-            self._leaves.setdefault(tensor.root, []).append(tensor)
+    def __init__(self, plan: Plan, max_memory: int, lengths: Mapping[Tensor, int]) -> None:
+        """A share of a larger plan gets that plan's `lengths`."""
+        self.lengths = dict(lengths)
+        """For each source tensor, the values in each of its chunks but the last."""
+        self.children: dict[Tensor, list[tuple[Tensor, Derivation]]] = {}
+        """The tensors that an edit of the graph put in each one's place."""
+        self._leaves: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._with_memory: dict[Tensor, list[Tensor]] = {}
+        self._trace_families(plan.tensors)
         largest = usual = everything = 0
         for root, leaves in self._leaves.items():
-            self._with_memory[root] = _prune(root, leaves)
-            root.chunk_length = root.chunk_length or _chunk_length(root, leaves, plan.chunk_size)
-            need = self._need(root, min(root.size, root.chunk_length))
+            length = self.lengths.get(root) or _chunk_length(root, leaves, plan.chunk_size)
+            self.lengths[root], need = length, self._need(root, min(root.size, length))
             largest, everything = max(largest, need), everything + need
-            if dtypes.byte_count(root.data_type, root.chunk_length) <= plan.chunk_size:
-                usual = max(usual, need)
+            if need > usual and dtypes.byte_count(root.data_type, length) <= plan.chunk_size:
+                usual = need
         if largest > max_memory:
             raise SettingsError(
-                f"--max-memory is {format_size(max_memory)}, but one chunk of this model needs "
+                f"`max_memory` is {format_size(max_memory)}, but one chunk of this model needs "
                 f"{format_size(largest)}. Give it at least {math.ceil(largest / MIB)}MiB."
             )
         # Buffers of one size are reused best. Only very long rows get larger ones.
@@ -77,57 +82,57 @@ class Schedule:
         self.total = sum(root.nbytes for root in self._leaves)
 
     def chunk_length(self, tensor: Tensor) -> int:
-        """Return the number of values in each of a tensor's chunks but the last."""
-        return max(tensor.position(tensor.root.chunk_length), 1)
+        return max(tensor.position(self.lengths[tensor.root]), 1)
 
-    def pieces(self, done: Container[tuple[Tensor, int]] = ()) -> Iterator[Piece]:
+    def ranges(self, done: Container[ChunkKey]) -> Iterator[ChunkRange]:
         """Yield, in plan order, the source chunks from which something is still to be made."""
         for root, leaves in self._leaves.items():
-            length = root.chunk_length
-            for start in range(0, root.size, length):
+            for start in range(0, root.size, length := self.lengths[root]):
                 if not done or any((leaf, leaf.position(start)) not in done for leaf in leaves):
-                    yield Piece(root, start, min(start + length, root.size))
+                    count = min(length, root.size - start)
+                    nbytes = dtypes.byte_count(root.data_type, count)
+                    yield ChunkRange(root, start, start + count, nbytes)
 
-    def pack(self, done: Container[tuple[Tensor, int]]) -> list[tuple[list[Piece], int]]:
-        """Return each batch's pieces and the size of its buffer."""
-        batches: list[tuple[list[Piece], int]] = []
+    def pack(self, done: Container[ChunkKey]) -> list[ChunkGroup]:
+        groups: list[ChunkGroup] = []
         room = 0
-        for piece in self.pieces(done):
-            need = self._need(piece.tensor, piece.stop - piece.start)
+        for chunk in self.ranges(done):
+            need = self._need(chunk.tensor, chunk.stop - chunk.start)
             if need > room:
                 room = max(need, self._buffer_size)
-                batches.append(([], room))
-            batches[-1][0].append(piece)
+                groups.append(ChunkGroup([], room, len(groups)))
+            groups[-1].ranges.append(chunk)
             room -= need
-        return batches
+        return groups
+
+    def _trace_families(self, leaves: list[Tensor]) -> None:
+        """The first child that is not computed takes over its parent's memory."""
+        linked: set[Tensor] = set()
+        for leaf in leaves:
+            self._leaves[root := leaf.root].append(leaf)
+            with_memory, tensor = self._with_memory.setdefault(root, [root]), leaf
+            while type(step := tensor.origin) is Derivation and tensor not in linked:
+                linked.add(tensor)
+                siblings = self.children.setdefault(step.parent, [])
+                if step.is_computed or not all(other.is_computed for _, other in siblings):
+                    with_memory.append(tensor)
+                siblings.append((tensor, step))
+                if step.part:
+                    siblings.sort(key=lambda child: child[1].part_number)
+                tensor = step.parent
 
     def _need(self, root: Tensor, count: int) -> int:
         """Return the memory for a chunk and all that is made from it.
 
         Reserving it at once means that no later stage waits for a buffer that the source holds.
         """
-        return sum(_memory(tensor, tensor.position(count)) for tensor in self._with_memory[root])
+        return sum([_memory(tensor, tensor.position(count)) for tensor in self._with_memory[root]])
 
 
 def _memory(tensor: Tensor, count: int) -> int:
     # A direct read from an unaligned offset spills into one more page.
-    spare = PAGE if tensor.origin is not None else 0
+    spare = 0 if tensor.origin is None or type(tensor.origin) in (bytes, Derivation) else PAGE
     return round_up(dtypes.byte_count(tensor.data_type, count), PAGE) + spare
-
-
-def heir(tensor: Tensor) -> Tensor | None:
-    """Return the child that takes over a tensor's memory: the first one of the same type."""
-    return next((child for child in tensor.children if not child.is_computed), None)
-
-
-def _prune(root: Tensor, leaves: list[Tensor]) -> list[Tensor]:
-    """Forget descendants that a later stage dropped, and return those that need memory."""
-    if not root.children:
-        return [root]
-    alive = {tensor for leaf in leaves for tensor in leaf.lineage()}
-    for tensor in alive:
-        tensor.children = tuple(child for child in tensor.children if child in alive)
-    return [tensor for tensor in alive if not tensor.parent or heir(tensor.parent) is not tensor]
 
 
 def _chunk_length(root: Tensor, leaves: list[Tensor], chunk_size: int) -> int:

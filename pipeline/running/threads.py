@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import itertools
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -94,14 +95,14 @@ class _Stopped(BaseException):
     pass
 
 
-async def run_stoppable(work: Callable[[Listener], T], listeners: Iterable[Listener]) -> T:
-    """Run long work on a thread. It emits events through its argument, and is cancelled there."""
+async def run_stoppable(work: Callable[..., T], listeners: Iterable[Listener] = ()) -> T:
+    """Run long work on a thread. Its argument emits any events, and is where it is cancelled."""
     loop, stop, listeners = asyncio.get_running_loop(), threading.Event(), tuple(listeners)
 
-    def emit(event: Event) -> None:
+    def emit(*events: Event) -> None:
         if stop.is_set():
             raise _Stopped
-        for listener in listeners:
+        for listener, event in itertools.product(listeners, events):
             loop.call_soon_threadsafe(listener, event)
 
     async def run() -> None:

@@ -1,4 +1,4 @@
-"""File access: the one layer in which a local path and a URL differ."""
+"""File access, manifests and checksums: the one layer in which a local path and a URL differ."""
 
 from __future__ import annotations
 
@@ -75,6 +75,14 @@ def parents(location: Location) -> Iterator[Location]:
         yield (location := location.parent)
 
 
+def is_remote(location: Location) -> bool:
+    return isinstance(location, Url)
+
+
+def absolute(location: Location) -> Location:
+    return location.absolute() if isinstance(location, Path) else location
+
+
 def stamp_of(location: Location) -> Stamp:
     return location.stamp() if isinstance(location, Url) else Stamp.of(os.stat(location))
 
@@ -108,6 +116,10 @@ def read_small(location: Location, limit: int, *, may_be_pipe: bool = False) -> 
 def exists(location: Location) -> bool:
     """Whether a name is taken, if only by a broken link."""
     return location.exists() if isinstance(location, Url) else os.path.lexists(location)
+
+
+def is_file(location: Location) -> bool:
+    return location.exists() if isinstance(location, Url) else location.is_file()
 
 
 def is_folder(location: Location) -> bool:

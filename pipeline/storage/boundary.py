@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from convert_large.pipeline.storage import Location
+
 _MAX_LINKS = 40
 _SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 
@@ -16,12 +18,15 @@ class Boundary:
     The models must have been read as such. Otherwise any link would open the folder it points to.
     """
 
-    def __init__(self, folder: Path, models: Iterable[Path]) -> None:
-        roots = {folder, *(store for model in models for store in _hub_stores(model))}
+    def __init__(self, folder: Location, models: Iterable[Location]) -> None:
+        stores = (store for m in models if isinstance(m, Path) for store in _hub_stores(m))
+        roots = {folder, *stores} if isinstance(folder, Path) else set()
         self._prefixes = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
         self._folders: dict[str, bool] = {}
 
-    def __contains__(self, path: Path) -> bool:
+    def __contains__(self, path: Location) -> bool:
+        if not isinstance(path, Path):  # Stores have no links.
+            return True
         if not _is_plain_file(path):
             return self._holds(path)
         folder = os.path.dirname(path)  # Resolved once, as a model may have a file per tensor.

@@ -30,7 +30,7 @@ _MAX_UNSYNCED = 64 * MIB
 _FICLONERANGE = 0x4020940D  # As on x86, Arm and RISC-V. fcntl names it from Python 3.12.
 
 
-class OutputFile:
+class WritableFile:
     """A file that several threads write at offsets. It is open from first write to `close`.
 
     With `direct_io`, each write must be of whole, aligned pages.
@@ -177,7 +177,7 @@ def sync_folder(path: Path) -> None:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    file = OutputFile(path, len(content))
+    file = WritableFile(path, len(content))
     try:
         file.write(0, [memoryview(content)] if content else [])
         file.seal()

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
-from convert_large.pipeline.chunk import Chunk
 from convert_large.pipeline.errors import ModelError, os_errors_as
+from convert_large.pipeline.numbers.sizes import PAGE
 from convert_large.pipeline.storage import Input, Location, Stamp, Url, open_input, stamp_of
-from convert_large.pipeline.storage.local import InputFile, Read
+from convert_large.pipeline.storage.disk import WritableFile
+from convert_large.pipeline.storage.local import InputFile
 
 
 class SourceFile:
@@ -68,6 +68,14 @@ class SourceFile:
             if stamp_of(self.path) != self.stamp:
                 raise self._changed()
 
+    @property
+    def version(self) -> str | None:
+        """Text that changes with the content, or None if a server gives no ETag and no date."""
+        if isinstance(self.path, Path):
+            return repr(tuple(self.stamp))
+        # A web server's ETag may be just a date and a size.
+        return repr((*self.stamp, self.path.path)) if self.stamp.modified else None
+
     def read(self, offset: int, size: int) -> bytes:
         memory = np.empty(size, np.uint8)
         with self.open() as file:
@@ -88,6 +96,12 @@ class Extent:
     offset: int
     length: int
 
-    @classmethod
-    def read(cls, opened: Input, chunks: Iterable[tuple[Self, Chunk]]) -> None:
-        opened.read(Read(c.memory, at.offset + c.byte_start, c.nbytes) for at, c in chunks)
+    def clone_into(self, target: WritableFile, offset: int) -> bool:
+        """On XFS and Btrfs, let a file share these blocks. Say whether that spared the write."""
+        is_aligned = not (self.offset % PAGE or offset % PAGE or self.length % PAGE)
+        if not (target.can_share and is_aligned and isinstance(self.file.path, Path)):
+            return False
+        with self.file.open() as source:  # Raises if the file has changed since the plan.
+            assert isinstance(source, InputFile)
+            span = range(self.offset, self.offset + self.length)
+            return target.share(offset, source.fileno(), span)

@@ -5,12 +5,17 @@ import math
 from functools import cache
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
+from convert_large.pipeline.report import Finding, Loss
+
 T = TypeVar("T")
 
 
 def to_json(record: object) -> dict[str, Any]:
     """The `default` of `json.dumps`. It is many times quicker than `dataclasses.asdict`."""
-    return vars(record)
+    fields = vars(record)
+    if type(record) is Finding:  # Its loss has no object of its own.
+        return {name: value for name, value in fields.items() if name != "loss"} | vars(record.loss)
+    return fields
 
 
 def from_json(kind: type[T], value: Any) -> T:
@@ -25,6 +30,8 @@ def from_json(kind: type[T], value: Any) -> T:
         result = [from_json(item_kind, item) for item in value]
     elif dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = _hints(kind)
+        if kind is Finding:
+            value = value | {"loss": {key: value.get(key, 0) for key in _hints(Loss)}}
         try:
             result = kind(**{k: from_json(hints[k], v) for k, v in value.items() if k in hints})
         except TypeError:

@@ -1,4 +1,4 @@
-"""Decide each step's type: the rules, then the user's wishes, then what the target can run."""
+"""Decide each step's type: the rules, then the user's settings, then what the target can run."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from convert_large.pipeline.numbers.limits import LARGEST
 from convert_large.stages.cast.rules import Misfits, Rules
 
 HEADROOM = 16
-"""A writer into the residual stream computes a result this many times too small."""
-_NEAR_LIMIT = 0.5
+"""A product that joins the residual stream computes a result this many times too small."""
+NEAR_LIMIT = 0.5
 
 
 @dataclass(frozen=True)
-class Wishes:
+class CastSettings:
     half: int
     weights_only: bool
     convert_io: Patterns
@@ -32,7 +32,7 @@ class Wishes:
 
 
 @dataclass
-class Typing:
+class NewTypes:
     """The new types. Whatever is not listed keeps its own."""
 
     wanted: dict[Use, int] = field(default_factory=dict)
@@ -45,20 +45,22 @@ class Typing:
 
 
 class Policy:
-    def __init__(self, flow: Flow, wishes: Wishes, target: Target, misfits: Misfits) -> None:
-        self._flow, self._wishes, self._target = flow, wishes, target
-        self._half, self._types = wishes.half, flow.graph.types
-        self.typing = Typing()
+    def __init__(
+        self, flow: Flow, settings: CastSettings, target: Target, misfits: Misfits
+    ) -> None:
+        self._flow, self._settings, self._target = flow, settings, target
+        self._half, self._types = settings.half, flow.graph.types
+        self.typing = NewTypes()
         self._known_variables: dict[Step, frozenset[str]] = {}
         self._type_boundary()
         main = flow.graph.main
         features: list[Value] = [(main, info.name) for info in body(main).input]
         features = [v for v in features if v not in flow.constant_behind and not self._is_half(v)]
-        peaks = wishes.peaks
-        limit = float(LARGEST[self._half]) * _NEAR_LIMIT
+        peaks = settings.peaks
+        limit = float(LARGEST[self._half]) * NEAR_LIMIT
         self._hot = {v for v in self._types if peaks.get(str(v[1]), 0) > limit} if peaks else set()
         rules = Rules(flow, misfits, features, list(self._hot))
-        self._writers = rules.writers if self._half == FLOAT16 else set()
+        self._residual_products = rules.residual_products if self._half == FLOAT16 else set()
 
         self._kept_constants = self._find_kept_constants()
         willing = [s for s in flow.steps if s not in rules.float32 and self._may_halve(s, limit)]
@@ -69,10 +71,10 @@ class Policy:
             makers = (flow.maker.get(o.value) for o in step.inputs if flow.count(o.value) > A_FEW)
             if any(maker and maker not in able for maker in makers):
                 able.discard(step)
-        halved = flow.connected(filter(self._gains, able), able, cut=self._writers)
+        halved = flow.connected(filter(self._gains, able), able, cut=self._residual_products)
         if self.refused and not any(step.weights for step in halved):
             raise self._nothing_convertible()
-        if wishes.weights_only:
+        if settings.weights_only:
             self.typing.stored_half = self._weights_read_only_by(halved)
             halved = set()
         for step in flow.steps:
@@ -80,11 +82,11 @@ class Policy:
                 self._assign(step, self._half if step in halved else FLOAT)
 
     def _type_boundary(self) -> None:
-        """Apply `--convert-io`."""
-        flow, wishes, main = self._flow, self._wishes, self._flow.graph.main
+        """Apply `convert_io`."""
+        flow, settings, main = self._flow, self._settings, self._flow.graph.main
 
         def converts(role: str, name: str) -> bool:
-            chosen = wishes.convert_io.match(name) and not wishes.keep.names.match(name)
+            chosen = settings.convert_io.match(name) and not settings.keep.names.match(name)
             if chosen and not (self._target.takes(role, self._half) and self._can_store):
                 raise SettingsError(
                     f"the target {self._target.name} cannot take this type for {name!r}."
@@ -107,13 +109,13 @@ class Policy:
         return self.typing.made.get(value, self._types.get(value)) == self._half
 
     def _find_kept_constants(self) -> set[Value]:
-        graph, keep = self._flow.graph, self._wishes.keep.names
+        graph, keep = self._flow.graph, self._settings.keep.names
         return graph.trained() | {
             v for v, place in graph.constants.items() if keep.match_place(place)
         }
 
     def _may_halve(self, step: Step, limit: float) -> bool:
-        flow, wishes, node = self._flow, self._wishes, step.node
+        flow, settings, node = self._flow, self._settings, step.node
         if step.frozen or step.op == CARRY or not step.inputs or not step.outputs:
             return False
         if step.op == BRANCH:
@@ -121,13 +123,13 @@ class Policy:
         # Indices and comparisons jump where values are rounded. Dropout's mask does not.
         if len(step.outputs) < sum(map(bool, node.outputs)) and not step.facts.safe_extras:
             return False
-        if wishes.keep.holds(node):
+        if settings.keep.holds(node):
             return False
         if any(flow.constant_behind.get(o.value) in self._kept_constants for o in step.inputs):
             return False
         touched = [*step.outputs, *(operand.value for operand in flow.variables(step))]
-        room = limit * HEADROOM if step in self._writers else limit
-        if any(v in self._hot and wishes.peaks[str(v[1])] > room for v in touched):
+        room = limit * HEADROOM if step in self._residual_products else limit
+        if any(v in self._hot and settings.peaks[str(v[1])] > room for v in touched):
             return False
         return bool(self._variables(step))
 
@@ -159,7 +161,7 @@ class Policy:
         if not step.signature:
             return True
         return self._can_store and (
-            self._wishes.weights_only
+            self._settings.weights_only
             or self._target.supports(step.signature, self._variables(step), self._half)
         )
 
@@ -220,7 +222,7 @@ class Policy:
         for operand in step.inputs:
             typing.wanted[operand.use] = new.get(signature.input(operand.slot), operand.data_type)
         typing.made.update((value, new.get(variable, FLOAT)) for variable, value in results)
-        if halved and step in self._writers and not self._has_headroom(step):
+        if halved and step in self._residual_products and not self._has_headroom(step):
             variables = self._flow.variables(step)
             if data := [operand.slot for operand in variables if operand.slot < 2][:1]:
                 biases = [o.slot for o in step.inputs if o.slot == 2 and step.op != "Einsum"]
@@ -242,9 +244,9 @@ class Policy:
 
     def _nothing_convertible(self) -> SettingsError:
         ops = ", ".join(sorted({step.op for step in self.refused})) if self._can_store else "Cast"
-        advice = ", or --weights-only" if self._can_store else ", or export with a later opset"
+        advice = ", or `weights_only=True`" if self._can_store else ", or export with a later opset"
         return SettingsError(
             f"the target {self._target.name} leaves no weight convertible: it cannot run {ops} "
             f"in this type at opset {self._flow.graph.opsets.get('')}. "
-            f"Try another --dtype or --target{advice}."
+            f"Try another `dtype` or `target`{advice}."
         )

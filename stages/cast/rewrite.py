@@ -15,7 +15,7 @@ from convert_large.pipeline.graph.place import Place
 from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT, FLOAT16
 from convert_large.pipeline.graph.uses import A_FEW
 from convert_large.pipeline.graph.walk import Node, Scope, Value
-from convert_large.stages.cast.policy import HEADROOM, Typing
+from convert_large.stages.cast.policy import HEADROOM, NewTypes
 
 _SUFFIXES: dict[int, str] = {FLOAT: "fp32", FLOAT16: "fp16", BFLOAT16: "bf16"}
 
@@ -24,7 +24,7 @@ class Rewrite:
     """Values keep their names, so that a converted model can be compared with its source."""
 
     def __init__(
-        self, flow: Flow, typing: Typing, half: int, retype: Callable[[Place, int], None]
+        self, flow: Flow, typing: NewTypes, half: int, retype: Callable[[Place, int], None]
     ) -> None:
         self._flow, self._graph, self._typing = flow, flow.graph, typing
         self._half, self._retype = half, retype

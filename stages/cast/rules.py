@@ -27,7 +27,7 @@ class Rules:
         self._exact()
         self._without_features()
         near_sensitive = self._sensitive()
-        self.writers = self._residual_writers(near_sensitive)
+        self.residual_products = self._find_residual_products(near_sensitive)
         """The heavy steps whose results join the residual stream."""
         self._squared_inputs()
         self._quantized()
@@ -78,12 +78,12 @@ class Rules:
         self.float32 |= leading
         return leading
 
-    def _residual_writers(self, near_sensitive: set[Step]) -> set[Step]:
+    def _find_residual_products(self, near_sensitive: set[Step]) -> set[Step]:
         """Rule 4: the weights' products that are added to another variable, as a skip connection's.
 
         A convolution counts only if a norm follows. Without one, nothing lets the stream grow.
         """
-        flow, writers = self._flow, set()
+        flow, residual_products = self._flow, set()
         sums = [s for s in flow.steps if s.facts.sums and len(flow.variables(s)) > 1]
         # GELU's x + x³ looks like a skip connection.
         cubes = outputs_of(step for step in flow.steps if step.op == "Pow")
@@ -93,18 +93,22 @@ class Rules:
         for steps, kind in ((sums, "product"), (normed, "convolution")):
             terms = [operand.value for step in steps for operand in step.inputs]
             makers = flow.makers_beyond(terms, flow.passes_on)
-            writers |= {maker for maker in makers if getattr(maker.facts, kind) and maker.weights}
+            residual_products |= {
+                maker for maker in makers if getattr(maker.facts, kind) and maker.weights
+            }
         for step in flow.steps:  # A Gemm can add the stream itself.
             if (
                 step.op == "Gemm"
                 and step.weights
                 and any(o.slot == 2 for o in flow.variables(step))
             ):
-                writers.add(step)
-        # The product of a gated feed-forward layer is as large as what the writer makes of it.
-        gates = (flow.maker.get(o.value) for step in writers for o in flow.variables(step))
+                residual_products.add(step)
+        # The product of a gated feed-forward layer is as large as what that makes of it.
+        gates = (
+            flow.maker.get(o.value) for step in residual_products for o in flow.variables(step)
+        )
         self.float32.update(gate for gate in gates if gate and gate.op == "Mul")
-        return writers
+        return residual_products
 
     def _squared_inputs(self) -> None:
         """A product with sums of squares, as from a power spectrum to mel bands, overflows."""
@@ -118,7 +122,7 @@ class Rules:
         )
         summed = flow.downstream(squares, lambda s: s.op in ("Add", "ReduceSum") or s.facts.moves)
         for step in flow.readers_of([*squares, *outputs_of(summed)]):
-            if step.heavy and step not in self.writers:
+            if step.heavy and step not in self.residual_products:
                 self.float32.add(step)
 
     def _source_upcasts(self) -> None:
@@ -151,7 +155,7 @@ class Rules:
                 step.op in ("Cast", "CastLike")
                 and flow.graph.type_of(node.scope, node.inputs[0]) not in _SMALL_INTEGERS
             )
-            if step in self.writers:
+            if step in self.residual_products:
                 yield from step.outputs
             elif (
                 step.frozen

@@ -19,11 +19,12 @@ from convert_large.pipeline.graph.targets import TargetSpec, load_target, target
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.graph.walk import Value
 from convert_large.pipeline.numbers import dtypes
-from convert_large.pipeline.numbers.casts import cast_chunk
+from convert_large.pipeline.numbers.casts import cast
 from convert_large.pipeline.numbers.limits import LARGEST, SMALLEST_NORMAL
 from convert_large.pipeline.numbers.sizes import MIB
 from convert_large.pipeline.plan import MAX_READ_SIZE
-from convert_large.stages.cast.policy import Policy, Wishes
+from convert_large.pipeline.stage import Tuning
+from convert_large.stages.cast.policy import NEAR_LIMIT, CastSettings, Policy
 from convert_large.stages.cast.rewrite import Rewrite
 
 HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
@@ -38,8 +39,7 @@ class Cast(Stage):
 
     concurrency = None
     borrows = True
-    takes_turns = True
-    scratch = 6 * MIB
+    _tuning = Tuning(takes_turns=True, scratch=6 * MIB)
 
     def __init__(
         self,
@@ -53,35 +53,38 @@ class Cast(Stage):
         peaks: Mapping[str, float] | None = None,
     ) -> None:
         if dtype not in HALF_TYPES:
-            raise SettingsError(f"--dtype must be {' or '.join(HALF_TYPES)}, not {dtype!r}.")
+            raise SettingsError(f"`dtype` must be {' or '.join(HALF_TYPES)}, not {dtype!r}.")
         if isinstance(convert_io, bool):
             convert_io = "*" if convert_io else ()
         io, kept = Patterns(convert_io), Keep(keep, keep_op)
-        self._wishes = Wishes(HALF_TYPES[dtype], weights_only, io, kept, peaks or {})
+        limit = float(LARGEST[HALF_TYPES[dtype]]) * NEAR_LIMIT
+        high = {name: float(peak) for name, peak in sorted((peaks or {}).items()) if peak > limit}
+        calibration = {"inputs": getattr(peaks, "inputs", ""), "peaks": high}
+        self._settings = CastSettings(HALF_TYPES[dtype], weights_only, io, kept, high)
         self._target = target
-        # What the target and the peaks decide is in the planned graph, which the journal covers.
+        # What the target decides is in the planned graph, which the journal covers.
         self.identity = {
             "dtype": dtype,
             "weights_only": weights_only,
             "convert_io": io.texts,
             "target": target_name(target),
             **kept.identity,
-            "calibrated": bool(peaks),
+            "calibrated": peaks is not None and calibration,
         }
 
     def plan(self, plan: Plan) -> None:
-        wishes = self._wishes
+        settings = self._settings
         target = load_target(self._target)
-        graph = TypedGraph(inlined(plan.model, wishes.keep.ops))
+        graph = TypedGraph(inlined(plan.model, settings.keep.ops))
         if graph.opsets.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
             raise SettingsError(
-                f"--dtype needs opset {_OLDEST_OPSET} or later, not {graph.opsets['']}."
+                f"`dtype` needs opset {_OLDEST_OPSET} or later, not {graph.opsets['']}."
             )
         boundary = [*body(graph.main).input, *body(graph.main).output]
-        plan.notices += wishes.keep.unmatched(graph.walk)
-        plan.notices += wishes.convert_io.unmatched("--convert-io", (i.name for i in boundary))
+        plan.notices += settings.keep.unmatched(graph.walk)
+        plan.notices += settings.convert_io.unmatched("`convert_io`", (i.name for i in boundary))
         flow = Flow(graph)
-        policy = Policy(flow, wishes, target, partial(self._misfits, plan, graph))
+        policy = Policy(flow, settings, target, partial(self._misfits, plan, graph))
         if policy.refused:
             ops = ", ".join(sorted({step.op for step in policy.refused}))
             plan.notices.append(f"{ops} stays float32, as the target {target.name} requires.")
@@ -89,7 +92,7 @@ class Cast(Stage):
         def retype(place: Place, data_type: int) -> None:
             plan.retype(place, dtypes.numpy_dtype(data_type))
 
-        rewrite = Rewrite(flow, policy.typing, wishes.half, retype)
+        rewrite = Rewrite(flow, policy.typing, settings.half, retype)
         if rewrite.changes_anything():
             rewrite.apply()
             plan.model = graph.model
@@ -108,7 +111,8 @@ class Cast(Stage):
 
     def process(self, chunk: Chunk) -> None:
         for output in chunk.outputs:
-            cast_chunk(chunk, output)
+            for count, largest in cast(chunk.values, output.values, output.tensor.data_type):
+                output.report("saturated", count, largest)
 
     def _misfits(self, plan: Plan, graph: TypedGraph, value: Value) -> bool:
         """Say whether a small constant is too large for the type, or all but vanishes in it."""
@@ -120,5 +124,5 @@ class Cast(Stage):
             magnitudes = np.abs(plan.read(tensor).astype(np.float64))
         peak = magnitudes[np.isfinite(magnitudes)].max(initial=0)
         return bool(
-            peak > LARGEST[self._wishes.half] or 0 < peak < SMALLEST_NORMAL[self._wishes.half]
+            peak > LARGEST[self._settings.half] or 0 < peak < SMALLEST_NORMAL[self._settings.half]
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
 
 from convert_large.pipeline import ModelError, Tensor
 from convert_large.pipeline.errors import os_errors_as
@@ -21,8 +20,7 @@ _ROOTED = re.compile(r"(.:)?[/\\]")  # On any system.
 class DataFiles:
     def __init__(self, folder: Location | None, model_path: Location | None = None) -> None:
         self._folder = folder
-        links = [model_path] if isinstance(model_path, Path) else []
-        self._boundary = Boundary(folder, links) if isinstance(folder, Path) else None
+        self._boundary = Boundary(folder, [model_path] if model_path else []) if folder else ()
         self._by_location: dict[str, SourceFile] = {}
         self._by_inode: dict[object, SourceFile] = {}
 
@@ -59,7 +57,7 @@ class DataFiles:
         path = self._folder / location
         climbs = os.path.normpath(location).split(os.sep)[0] == os.pardir
         with os_errors_as(ModelError, "read", path):
-            leaves = self._boundary and isinstance(path, Path) and path not in self._boundary
+            leaves = path not in self._boundary
         if climbs or leaves or _ROOTED.match(location) or "://" in location:
             raise tensor.place.error(
                 f"is stored in {location!r}, which leads outside the model's folder. That could "

@@ -48,6 +48,7 @@ class InMemory:
 
     proto: TensorProto
     cache: LastTensor
+    file = None
 
     @classmethod
     def read(cls, opened: None, chunks: Iterable[tuple[Self, Chunk]]) -> None:

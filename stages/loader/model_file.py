@@ -16,7 +16,7 @@ from convert_large.pipeline.plan import wrong_size
 from convert_large.pipeline.storage import Location, is_folder
 from convert_large.pipeline.storage.extents import Extent, SourceFile
 from convert_large.stages.loader.varints import Varints
-from convert_large.stages.loader.wrong_formats import HEAD_SIZE, refuse_impostor
+from convert_large.stages.loader.wrong_formats import HEAD_SIZE, refuse_wrong_format
 
 _MAX_GRAPH = GIB
 _MAX_PARTS = 3_000_000  # A 405B model has some tens of thousands.
@@ -50,7 +50,7 @@ class ModelFile:
     def _without_weights(self) -> bytes:
         path = self.file.path
         with self.file.open() as opened, opened.as_file() as file:
-            refuse_impostor(path, file.read(HEAD_SIZE))
+            refuse_wrong_format(path, file.read(HEAD_SIZE))
             pieces = wire.swap_payloads(
                 file,
                 self.file.stamp.size,

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto, TensorProto
 
 from convert_large.pipeline import Chunk, Plan, Run, SettingsError, Source, Tensor
-from convert_large.pipeline.numbers.sizes import PAGE, Size, parse_size
+from convert_large.pipeline.numbers.sizes import KIB, PAGE, Size, parse_size
 from convert_large.pipeline.plan import CHUNK_SIZE
-from convert_large.pipeline.storage import QUEUE_DEPTH, StrLocation, Url, checksums, locate
+from convert_large.pipeline.stage import Tuning
+from convert_large.pipeline.storage import QUEUE_DEPTH, StrLocation, checksums, is_remote, locate
 from convert_large.pipeline.storage.extents import Extent, SourceFile
+from convert_large.pipeline.storage.local import Read
 from convert_large.stages.loader.data_files import DataFiles
 from convert_large.stages.loader.in_memory import InMemory, MemoryModel
 from convert_large.stages.loader.model_file import ModelFile, check_model
+
+_WORTH_SHARING = (
+    256 * KIB
+)  # Smaller chunks are quicker to write together, and would fragment a file.
 
 
 class Loader(Source):
@@ -27,9 +32,7 @@ class Loader(Source):
     external data lies.
     """
 
-    concurrency = QUEUE_DEPTH
     borrows = True
-    reports_changes = True
 
     def __init__(
         self,
@@ -42,20 +45,21 @@ class Loader(Source):
     ) -> None:
         self._source = source if isinstance(source, ModelProto) else locate(source)
         if name is None:
-            name = self._source.stem if isinstance(self._source, Path | Url) else "model"
-        self._name, self._direct_io = name, direct_io
+            name = "model" if isinstance(self._source, ModelProto) else self._source.stem
+        self.stem, self._direct_io = name, direct_io
         self._base_dir = None if base_dir is None else locate(base_dir)
         self._chunk_size = parse_size(chunk_size, "chunk_size", minimum=PAGE)
-        if base_dir is not None and isinstance(self._source, Path | Url):
-            raise SettingsError("base_dir is for a ModelProto; a file's data lies beside it.")
+        if base_dir is not None and not isinstance(source, ModelProto):
+            raise SettingsError("`base_dir` is for a ModelProto; a file's data lies beside it.")
         self._files: list[SourceFile] = []
-        self.takes_turns = not isinstance(self._base_dir or self._source, Url)
-        if isinstance(self._source, Url):
-            self.concurrency = 11  # Hides the wait for each reply.
+        home = self._base_dir if isinstance(self._source, ModelProto) else self._source
+        is_local = not (home and is_remote(home))
+        self.concurrency = QUEUE_DEPTH if is_local else 11  # Hides the wait for each reply.
+        self._tuning = Tuning(self._read, takes_turns=is_local)
 
     def plan(self, plan: Plan) -> None:
         source: ModelFile | MemoryModel
-        if isinstance(self._source, Path | Url):
+        if not isinstance(self._source, ModelProto):
             source, label = ModelFile(self._source), str(self._source)
             data_files, files = DataFiles(self._source.parent, self._source), [source.file]
         else:
@@ -69,28 +73,26 @@ class Loader(Source):
             is_external = tensor.place.proto.data_location == TensorProto.EXTERNAL
             return data_files.locate(tensor) if is_external else None
 
-        plan.load(source.model, self._name, find)
+        plan.load(source.model, self.stem, find)
         for tensor in plan.tensors:
-            if tensor.held is None and tensor.origin is None:
+            if tensor.origin is None:
                 raise tensor.place.error("has no data")
         self._files = [*files, *data_files.opened]
         plan.source_files = {file.path: file.stamp.size for file in self._files}
         plan.chunk_size = self._chunk_size
-        # A server that gives no ETag or date cannot show that its file is still the same.
-        is_known = all(isinstance(f.path, Path) or f.stamp.modified for f in self._files)
-        if isinstance(source, ModelFile) and is_known:
-            stamps = repr([tuple(file.stamp) for file in self._files]).encode()
-            if isinstance(self._source, Url):  # A web server's ETag may be just a date and a size.
-                stamps += self._source.path.encode(errors="replace")
-            self.identity = {
-                "source": source.file.path.name,
-                "stamps": checksums.hash_piece(stamps),
-            }
+        versions = [file.version for file in self._files]
+        if isinstance(source, ModelFile) and None not in versions:
+            stamps = checksums.hash_piece(f"[{', '.join(map(str, versions))}]".encode())
+            self.identity = {"source": source.file.path.name, "stamps": stamps}
 
-    def process_batch(self, chunks: Sequence[Chunk]) -> None:
-        for (kind, file), group in groupby(chunks, _kind_and_file):
+    def process(self, chunk: Chunk) -> None:
+        self._read([chunk])
+
+    def _read(self, chunks: Sequence[Chunk]) -> None:
+        placed: list[tuple[Any, Chunk]] = [(chunk.tensor.origin, chunk) for chunk in chunks]
+        for (kind, file), group in groupby(placed, lambda p: (type(p[0]), p[0].file)):
             with file.open(direct_io=self._direct_io) if file else nullcontext() as opened:
-                kind.read(opened, [(chunk.tensor.origin, chunk) for chunk in group])
+                (_read_raw if kind is Extent else kind.read)(opened, group)
 
     def finish(self, run: Run) -> None:
         # A file that changed after its last read would leave the output half old and half new.
@@ -98,6 +100,10 @@ class Loader(Source):
             file.check_unchanged()
 
 
-def _kind_and_file(chunk: Chunk) -> tuple[Any, SourceFile | None]:
-    origin = chunk.tensor.origin
-    return type(origin), origin.file if isinstance(origin, Extent) else None
+def _read_raw(opened: Any, chunks: Iterable[tuple[Extent, Chunk]]) -> None:
+    reads = []
+    for extent, chunk in chunks:
+        reads.append(Read(chunk.memory, offset := extent.offset + chunk.byte_start, chunk.nbytes))
+        if chunk.nbytes >= _WORTH_SHARING:
+            chunk.copy_of = Extent(extent.file, offset, chunk.nbytes)
+    opened.read(reads)

@@ -20,7 +20,7 @@ _SIGNATURES = {
 }
 
 
-def refuse_impostor(path: object, head: bytes) -> None:
+def refuse_wrong_format(path: object, head: bytes) -> None:
     """`head` is the first `HEAD_SIZE` bytes of a model's file."""
     if not head:
         raise ModelError(f"{path} is empty. The copy or download probably failed.")

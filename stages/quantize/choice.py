@@ -22,7 +22,7 @@ BLOCK_SIZES = (16, 32, 64, 128, 256)  # What onnxruntime's kernels take.
 
 
 @dataclass(frozen=True)
-class Wishes:
+class QuantizeSettings:
     bits: int
     block: int
     symmetric: bool
@@ -31,40 +31,47 @@ class Wishes:
 
 
 def choose(
-    plan: Plan, graph: TypedGraph, wishes: Wishes, target: Target | None
+    plan: Plan, graph: TypedGraph, settings: QuantizeSettings, target: Target | None
 ) -> tuple[dict[Site, Scheme], list[Finding]]:
     """Return each site's scheme, and a finding for each matrix that stays as it is."""
 
     def stored(site: Site) -> Hashable:
         """A tied table and head are stored once, so they must get one scheme."""
         tensor = plan.tensor_at(graph.constants[site.weight])
-        return (tensor and tensor.root.origin) or site.weight
+        return (tensor and tensor.stored_at) or site.weight
 
     sites = list(find_sites(flow := Flow(graph)))
-    favoured = [] if wishes.uniform_bits else sites
+    favoured = [] if settings.uniform_bits else sites
     wide = {stored(site) for site in favoured if site.sensitive}
     # The 8-bit kernel rounds its input by the same blocks, and a head's input has outliers.
-    fine = {stored(site) for site in favoured if site.is_head and wishes.bits == 8}
+    fine = {stored(site) for site in favoured if site.is_head and settings.bits == 8}
     schemes, trained = {}, graph.trained()
     reasons: dict[Value, str] = {}
     for site in sites:
         place = graph.constants[site.weight]
         source_type, (rows, columns) = place.describe()
-        bits = 8 if stored(site) in wide else wishes.bits
-        block = BLOCK_SIZES[0] if stored(site) in fine else wishes.block
-        standard = target is not None and not _has_fused_kernel(target, site)
+        bits = 8 if stored(site) in wide else settings.bits
+        block = BLOCK_SIZES[0] if stored(site) in fine else settings.block
+        for_dequantize_linear = target is not None and not _has_fused_kernel(target, site)
         scheme = Scheme(
-            rows, columns, site.axis, bits, block, wishes.symmetric, standard, site.data_type
+            rows,
+            columns,
+            site.axis,
+            bits,
+            block,
+            settings.symmetric,
+            for_dequantize_linear,
+            site.data_type,
         )
         if site.weight in trained:
             reasons[site.weight] = "a training graph"
-        elif wishes.keep.holds(site.node, place):
-            reasons[site.weight] = "--keep"
+        elif settings.keep.holds(site.node, place):
+            reasons[site.weight] = "`keep`"
         elif place.formula:
             reasons[site.weight] = place.formula
         elif scheme.nbytes >= dtypes.byte_count(source_type, rows * columns):
             reasons[site.weight] = "being too small to gain"
-        elif target and standard and not _can_dequantize(target, scheme):
+        elif target and for_dequantize_linear and not _can_dequantize(target, scheme):
             reasons[site.weight] = f"the target {target.name}"
         else:
             schemes[site] = scheme

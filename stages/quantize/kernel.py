@@ -157,7 +157,7 @@ def _root_sum(squares: Array) -> float:
 def pack(items: Array, scheme: Scheme) -> Array:
     """Return codes or zero points as the bytes that the scheme stores."""
     axis = scheme.axis
-    if scheme.standard:
+    if scheme.for_dequantize_linear:
         items, axis = items.reshape(1, -1), 1
         if scheme.symmetric:
             items = items ^ 2 ** (scheme.bits - 1)  # Two's complement.

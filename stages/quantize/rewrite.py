@@ -38,12 +38,14 @@ class Rewrite:
                     self._editor.keep(node)
         self._editor.remove_unread(replaced)
         self._editor.finish()
-        if MICROSOFT not in self._graph.opsets and not all(s.standard for s in schemes.values()):
+        if MICROSOFT not in self._graph.opsets and not all(
+            s.for_dequantize_linear for s in schemes.values()
+        ):
             self._graph.model.opset_import.add(domain=MICROSOFT, version=1)
 
     def _replace(self, site: Site, scheme: Scheme) -> None:
         key = site.weight, scheme
-        if scheme.standard:
+        if scheme.for_dequantize_linear:
             self._dequantize(site, scheme, self._stored(*key))
         elif site.is_table:
             self._gather(site.node, scheme, self._stored(*key))
@@ -52,13 +54,14 @@ class Rewrite:
 
     def _store(self, weight: Value, scheme: Scheme) -> list[str]:
         """Add the tensors that the chunk half fills, and return their names."""
-        names = []
+        names, whole = [], self._plan.tensor_at(self._graph.constants[weight])
+        assert whole
         for role in scheme.roles:
             suffix = f"int{scheme.bits}" if role == CODES else role
             names.append(self._editor.fresh_name(f"{weight[1]}_{suffix}"))
             data_type = scheme.data_type(role)
             proto = TensorProto(name=names[-1], data_type=data_type, dims=scheme.shape(role))
-            self._plan.derive(proto, self._graph.constants[weight], scheme.part(role))
+            self._plan.mark_part(proto, whole, scheme.part(role))
             self._editor.add_initializer(weight[0], proto)
         return names
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
-from dataclasses import astuple, dataclass
-from functools import cache
+from dataclasses import dataclass
 
 from onnx import TensorProto
 
@@ -24,7 +22,7 @@ class Scheme:
     bits: int
     block: int
     symmetric: bool
-    standard: bool
+    for_dequantize_linear: bool
     """Laid out for DequantizeLinear. Otherwise for onnxruntime's operators, which take bytes."""
     scale_type: int
 
@@ -54,16 +52,16 @@ class Scheme:
         blocks = -(-source[self.axis] // self.block)
         if role != CODES:
             source[self.axis] = blocks
-        elif not self.standard:
+        elif not self.for_dequantize_linear:
             source[self.axis] = blocks * self.block
-        if role != SCALES and not self.standard:
+        if role != SCALES and not self.for_dequantize_linear:
             source[self.axis] = -(-source[self.axis] * self.bits // 8)
         return source[0], source[1]
 
     def data_type(self, role: str) -> int:
         if role == SCALES:
             return self.scale_type
-        if not self.standard:
+        if not self.for_dequantize_linear:
             return TensorProto.UINT8
         # Without a zero point, DequantizeLinear takes 0 for it.
         return int(TensorProto.DataType.Value(f"{'' if self.symmetric else 'U'}INT{self.bits}"))
@@ -72,10 +70,4 @@ class Scheme:
         # Whole blocks, and for 4 bits an even number of zero points.
         rows = (1 if self.axis else self.block) * 8 // self.bits
         height, width = self.shape(role, rows)
-        return Part(json.dumps([role, *astuple(self)]), rows * self.columns, height * width)
-
-
-@cache
-def parse(label: str) -> tuple[str, Scheme]:
-    role, *fields = json.loads(label)
-    return role, Scheme(*fields)
+        return Part((role, self), rows * self.columns, height * width)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import cast
 
-from convert_large.pipeline import Chunk, Finding, Plan, SettingsError, Stage, Tensor
+from convert_large.pipeline import Chunk, Loss, Plan, SettingsError, Stage, Tensor
 from convert_large.pipeline.graph.annotations import mend_value_info
 from convert_large.pipeline.graph.inlining import inlined
 from convert_large.pipeline.graph.opsets import raise_opset
@@ -14,10 +15,11 @@ from convert_large.pipeline.graph.signatures import BLOCKED_OPSET
 from convert_large.pipeline.graph.targets import TargetSpec, load_target, target_name
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.numbers.sizes import MIB
-from convert_large.stages.quantize.choice import BLOCK_SIZES, Wishes, choose
+from convert_large.pipeline.stage import Tuning
+from convert_large.stages.quantize.choice import BLOCK_SIZES, QuantizeSettings, choose
 from convert_large.stages.quantize.kernel import NotFiniteError, pack, quantize
 from convert_large.stages.quantize.rewrite import Rewrite
-from convert_large.stages.quantize.scheme import CODES, SCALES, ZEROS, Scheme, parse
+from convert_large.stages.quantize.scheme import CODES, SCALES, ZEROS, Scheme
 
 BITS = {"int4": 4, "int8": 8}
 
@@ -30,8 +32,7 @@ class Quantize(Stage):
 
     concurrency = None
     borrows = True
-    takes_turns = True
-    scratch = 16 * MIB
+    _tuning = Tuning(takes_turns=True, scratch=16 * MIB)
 
     def __init__(
         self,
@@ -45,34 +46,37 @@ class Quantize(Stage):
         target: TargetSpec | None = None,
     ) -> None:
         if dtype not in BITS:
-            raise SettingsError(f"--dtype must be {' or '.join(BITS)}, not {dtype!r}.")
+            raise SettingsError(f"`dtype` must be {' or '.join(BITS)}, not {dtype!r}.")
         if block_size not in BLOCK_SIZES:
             raise SettingsError(
-                f"--block-size must be a power of two from 16 to 256, not {block_size}."
+                f"`block_size` must be a power of two from 16 to 256, not {block_size}."
             )
-        self._wishes = Wishes(
+        self._settings = QuantizeSettings(
             BITS[dtype], int(block_size), symmetric, uniform_bits, Keep(keep, keep_op)
         )
         self._target = target
         self.identity = {
             "dtype": dtype,
-            "block_size": self._wishes.block,
+            "block_size": self._settings.block,
             "symmetric": symmetric,
             "uniform_bits": uniform_bits,
             "target": target and target_name(target),
-            **self._wishes.keep.identity,
+            **self._settings.keep.identity,
         }
 
     def plan(self, plan: Plan) -> None:
         target = load_target(self._target) if self._target else None
-        model = inlined(plan.model, self._wishes.keep.ops)
+        model = inlined(plan.model, self._settings.keep.ops)
         graph = TypedGraph(model)
-        plan.notices += self._wishes.keep.unmatched(graph.walk)
-        schemes, skipped = choose(plan, graph, self._wishes, target)
-        if any(scheme.standard for scheme in schemes.values()) and graph.opsets[""] < BLOCKED_OPSET:
+        plan.notices += self._settings.keep.unmatched(graph.walk)
+        schemes, skipped = choose(plan, graph, self._settings, target)
+        if (
+            any(scheme.for_dequantize_linear for scheme in schemes.values())
+            and graph.opsets[""] < BLOCKED_OPSET
+        ):
             raise_opset(model, BLOCKED_OPSET)
             plan.notices.append(f"The opset rose from {graph.opsets['']} to {BLOCKED_OPSET}.")
-            schemes, skipped = choose(plan, graph := TypedGraph(model), self._wishes, target)
+            schemes, skipped = choose(plan, graph := TypedGraph(model), self._settings, target)
         plan.findings += skipped
         if schemes:
             Rewrite(plan, graph).apply(schemes)
@@ -95,7 +99,7 @@ class Quantize(Stage):
         results: dict[Scheme, dict[str, list[Chunk]]] = defaultdict(lambda: defaultdict(list))
         for output in chunk.outputs:
             assert output.tensor.part
-            role, scheme = parse(output.tensor.part.label)
+            role, scheme = cast(tuple[str, Scheme], output.tensor.part.label)
             results[scheme][role].append(output)
         for scheme, outputs in results.items():
             self._fill(chunk, scheme, outputs)
@@ -107,17 +111,19 @@ class Quantize(Stage):
         except NotFiniteError:
             raise chunk.tensor.place.error(
                 f"holds NaN or infinity, so it cannot be quantized. Leave it with "
-                f"--keep {chunk.tensor.name!r}"
+                f"`keep={chunk.tensor.name!r}`"
             ) from None
-        codes = result.codes[: len(rows), : scheme.columns] if scheme.standard else result.codes
+        codes = (
+            result.codes[: len(rows), : scheme.columns]
+            if scheme.for_dequantize_linear
+            else result.codes
+        )
         for output in outputs[SCALES]:
             output.values = result.scales
         for role, items in ((CODES, codes), (ZEROS, result.zeros)):
             for output in outputs[role]:
                 output.data[:] = pack(items, scheme).reshape(-1)
         error = result.error_norm / result.norm if result.norm else 0.0
-        finding = Finding(
-            "", f"quantized to int{scheme.bits}", rows.size, result.largest, "", error, result.norm
-        )
         for output in outputs[CODES]:
-            output.findings.append(finding)
+            action, loss = f"quantized to int{scheme.bits}", Loss(error, result.norm)
+            output.report(action, rows.size, result.largest, loss=loss)

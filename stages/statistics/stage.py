@@ -13,10 +13,10 @@ from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.numbers.casts import widened
 from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.sizes import MIB
+from convert_large.pipeline.stage import Tuning
 from convert_large.stages.statistics.concerns import concern
 from convert_large.stages.statistics.measures import Figures, measure, merge
 from convert_large.stages.statistics.pictures import Painter, Picture, Sketch
-from convert_large.stages.ties import merge_ties
 
 _BLOCK = 2**19  # Stays in cache for all its passes.
 
@@ -26,8 +26,7 @@ class Statistics(Sink):
 
     concurrency = None
     borrows = True
-    takes_turns = True
-    scratch = 12 * MIB
+    _tuning = Tuning(takes_turns=True, scratch=12 * MIB)
 
     def __init__(self, pictures: int = 0) -> None:
         self._wanted_pictures = pictures
@@ -38,7 +37,7 @@ class Statistics(Sink):
         self._values_left: dict[Tensor, int] = {}
 
     def plan(self, plan: Plan) -> None:
-        plan.tensors = merge_ties(plan.tensors, self.wants)
+        plan.merge_ties(self.wants)
         self.figures, self.pictures, self._blocks = {}, {}, {}
         self._values_left = {tensor: tensor.size for tensor in plan.tensors}
 

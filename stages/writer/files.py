@@ -12,8 +12,7 @@ from convert_large.pipeline import Chunk
 from convert_large.pipeline.numbers.sizes import PAGE, round_up
 from convert_large.pipeline.storage import checksums, disk
 from convert_large.pipeline.tensor import Address
-from convert_large.stages.writer.journal import Record
-from convert_large.stages.writer.sharing import share
+from convert_large.stages.writer.journal import ChunkRecord
 
 
 class Files:
@@ -27,16 +26,16 @@ class Files:
     ) -> None:
         """The `aligned` files get direct I/O. Those without a count are sealed by the caller."""
         self._files = {
-            name: disk.OutputFile(folder / name, size, direct_io=name in aligned)
+            name: disk.WritableFile(folder / name, size, direct_io=name in aligned)
             for name, size in sizes.items()
         }
         self._aligned, self._on_sealed = aligned, on_sealed
         self._chunks_left = dict(chunks_left)
         self._lock = threading.Lock()
-        self._written: list[Record] = []
+        self._written: list[ChunkRecord] = []
         self.unsealed = set(sizes)
 
-    def __getitem__(self, name: str) -> disk.OutputFile:
+    def __getitem__(self, name: str) -> disk.WritableFile:
         return self._files[name]
 
     def write(self, chunks: Sequence[tuple[Address, Chunk]]) -> None:
@@ -44,10 +43,10 @@ class Files:
         for name, group in groupby(chunks, lambda pair: pair[0].file):
             placed = [(address.offset, chunk) for address, chunk in group]
             records = [
-                Record(name, at, checksums.hash_piece(c.data), c.findings) for at, c in placed
+                ChunkRecord(name, at, checksums.hash_piece(c.data), c.findings) for at, c in placed
             ]
             file = self._files[name]
-            unshared = [(at, chunk) for at, chunk in placed if not share(chunk, file, at)]
+            unshared = [(at, chunk) for at, chunk in placed if not _shared(chunk, file, at)]
             for offset, parts in _runs(unshared, padded=name in self._aligned):
                 file.write(offset, parts)
             with self._lock:
@@ -57,7 +56,7 @@ class Files:
                 self.seal(name)
                 self._on_sealed(name)
 
-    def take_records(self) -> list[Record]:
+    def take_records(self) -> list[ChunkRecord]:
         """Return the records of the chunks written since the last call."""
         with self._lock:
             records, self._written = self._written, []
@@ -71,6 +70,10 @@ class Files:
         with ExitStack() as open_files:
             for file in self._files.values():
                 open_files.callback(file.close)
+
+
+def _shared(chunk: Chunk, file: disk.WritableFile, offset: int) -> bool:
+    return chunk.copy_of is not None and chunk.copy_of.clone_into(file, offset)
 
 
 def _runs(

@@ -12,7 +12,6 @@ from convert_large.pipeline import Plan, SettingsError, StageError, Tensor
 from convert_large.pipeline.graph import wire
 from convert_large.pipeline.graph.markers import Markers
 from convert_large.pipeline.numbers.sizes import format_size
-from convert_large.pipeline.stage import Phase
 from convert_large.pipeline.storage import file_names
 from convert_large.pipeline.tensor import Address
 
@@ -91,7 +90,7 @@ class GraphFile:
     def _too_large(self, size: str) -> SettingsError:
         return SettingsError(
             f"{self.name} would take {size}, but an .onnx file can hold at most 2 GiB. "
-            "Let Split move the weights out: drop --no-split, or lower --size-threshold."
+            "Let Split move the weights out: drop `split=False`, or lower `size_threshold`."
         )
 
 
@@ -100,8 +99,7 @@ def _fix_size(tensor: Tensor) -> None:
     place = tensor.place
     if not tensor.size:
         return
-    stages = (stage for ancestor in tensor.lineage() for stage, _ in ancestor.seen_by)
-    may_change = any(stage.phase is Phase.TRANSFORM for stage in stages)
+    may_change = any(stage for ancestor in tensor.lineage() for stage, _ in ancestor.treatments)
     if (current := place.read()) is None:
         place.write(bytes(tensor.nbytes))
     elif may_change and not place.keeps_size_when_written(current):

@@ -21,7 +21,7 @@ _RECORDS_PER_LINE, _LONGEST_LINE = 1000, 64 * MIB
 
 
 @dataclass(frozen=True)
-class Record:
+class ChunkRecord:
     file: str
     offset: int
     hash: str
@@ -29,7 +29,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Staged:
+class FinishedFile:
     """A finished file. Renaming keeps both numbers, which tell it from an old output's."""
 
     name: str
@@ -44,73 +44,73 @@ class Staged:
 
 
 @dataclass
-class Entry:
+class Line:
     """One line of the journal or, once read, all of them."""
 
     version: int = VERSION
     fingerprint: str = ""
-    chunks: list[Record] = field(default_factory=list)
-    commit: list[Staged] = field(default_factory=list)
+    chunks: list[ChunkRecord] = field(default_factory=list)
+    commit: list[FinishedFile] = field(default_factory=list)
 
 
-def read(folder: Path) -> Entry:
+def read(folder: Path) -> Line:
     path = folder / NAME
     with (
         os_errors_as(OutputError, "read", path),
-        suppress(FileNotFoundError),
+        suppress(FileNotFoundError, NotADirectoryError),
         path.open("rb") as file,
     ):
         return decode(file, path)
-    return Entry()
+    return Line()
 
 
-def decode(file: BinaryIO, path: object) -> Entry:
+def decode(file: BinaryIO, path: object) -> Line:
     """Return what a journal says, up to its first torn or damaged line."""
-    whole = Entry()
+    whole = Line()
     with suppress(ValueError, RecursionError):
-        for entry in _entries(file, path):
-            whole.fingerprint = whole.fingerprint or entry.fingerprint
-            whole.chunks += entry.chunks
-            whole.commit = entry.commit
+        for line in _read_lines(file, path):
+            whole.fingerprint = whole.fingerprint or line.fingerprint
+            whole.chunks += line.chunks
+            whole.commit = line.commit
     return whole
 
 
-def encode(whole: Entry) -> bytes:
-    ending = _line(Entry(commit=whole.commit)) if whole.commit else b""
-    return _line(Entry(fingerprint=whole.fingerprint)) + _lines(whole.chunks) + ending
+def encode(whole: Line) -> bytes:
+    ending = _line(Line(commit=whole.commit)) if whole.commit else b""
+    return _line(Line(fingerprint=whole.fingerprint)) + _lines(whole.chunks) + ending
 
 
-def _entries(file: BinaryIO, path: object) -> Iterator[Entry]:
-    while line := file.readline(_LONGEST_LINE):
-        digest, _, content = line.removesuffix(b"\n").partition(b" ")
+def _read_lines(file: BinaryIO, path: object) -> Iterator[Line]:
+    while raw := file.readline(_LONGEST_LINE):
+        digest, _, content = raw.removesuffix(b"\n").partition(b" ")
         if digest != checksums.hash_piece(content).encode():
             return
         document = json.loads(content)
         if isinstance(document, dict) and from_json(int, document.get("version")) > VERSION:
             raise OutputError(f"{path} is from a later convert-large. Upgrade to resume it.")
-        yield from_json(Entry, document)
+        yield from_json(Line, document)
 
 
 class Journal:
     """Each call returns once its lines are durable."""
 
-    def __init__(self, folder: Path, fingerprint: str, records: Sequence[Record]) -> None:
+    def __init__(self, folder: Path, fingerprint: str, records: Sequence[ChunkRecord]) -> None:
         """Replace the old journal, whose tail may be torn and whose claims may no longer hold."""
-        content = encode(Entry(fingerprint=fingerprint, chunks=list(records)))
+        content = encode(Line(fingerprint=fingerprint, chunks=list(records)))
         path, fresh = folder / NAME, folder / f"{NAME}.new"
         disk.write_file(fresh, content)
         with os_errors_as(OutputError, "write", path):
             os.replace(fresh, path)
         disk.sync_folder(folder)
-        self._file, self._end = disk.OutputFile(path, 0), len(content)
+        self._file, self._end = disk.WritableFile(path, 0), len(content)
         self.has_records = bool(records)
 
-    def add(self, records: Sequence[Record]) -> None:
+    def add(self, records: Sequence[ChunkRecord]) -> None:
         self._append(_lines(records))
         self.has_records = True
 
-    def begin_commit(self, files: list[Staged]) -> None:
-        self._append(_line(Entry(commit=files)))
+    def begin_commit(self, files: list[FinishedFile]) -> None:
+        self._append(_line(Line(commit=files)))
 
     def close(self) -> None:
         self._file.close()
@@ -121,11 +121,11 @@ class Journal:
         self._end += len(content)
 
 
-def _lines(records: Sequence[Record]) -> bytes:
+def _lines(records: Sequence[ChunkRecord]) -> bytes:
     starts = range(0, len(records), _RECORDS_PER_LINE)
-    return b"".join(_line(Entry(chunks=list(records[i : i + _RECORDS_PER_LINE]))) for i in starts)
+    return b"".join(_line(Line(chunks=list(records[i : i + _RECORDS_PER_LINE]))) for i in starts)
 
 
-def _line(entry: Entry) -> bytes:
-    content = json.dumps(entry, default=to_json, separators=(",", ":")).encode()
+def _line(line: Line) -> bytes:
+    content = json.dumps(line, default=to_json, separators=(",", ":")).encode()
     return b"%s %s\n" % (checksums.hash_piece(content).encode(), content)

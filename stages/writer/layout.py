@@ -6,36 +6,32 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any
 
-from convert_large.pipeline import Run, Tensor
+from convert_large.pipeline import Tensor
 from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.numbers.sizes import PAGE
-from convert_large.pipeline.run import ChunkKey
+from convert_large.pipeline.running.output import Job
+from convert_large.pipeline.running.schedule import ChunkKey
 from convert_large.pipeline.storage import checksums
 from convert_large.pipeline.storage.manifest import FileEntry, TensorEntry
 from convert_large.pipeline.tensor import Address
 from convert_large.stages.writer.graph_file import GraphFile
-from convert_large.stages.writer.journal import Record
+from convert_large.stages.writer.journal import ChunkRecord
 
 
 class Layout:
-    def __init__(self, run: Run, graph: GraphFile) -> None:
-        self._run, self._graph = run, graph
-        self.sizes = {graph.name: graph.size, **run.plan.shards}
-        self._chunk_bytes = {
-            tensor: dtypes.byte_count(tensor.data_type, run.schedule.chunk_length(tensor))
-            for tensor in run.plan.tensors
-        }
+    def __init__(self, job: Job, graph: GraphFile) -> None:
+        self._graph, plan = graph, job.plan
+        self.sizes = {graph.name: graph.size, **plan.shards}
+        self._lengths = {tensor: job.schedule.chunk_length(tensor) for tensor in plan.tensors}
+        self._chunk_bytes = {t: dtypes.byte_count(t.data_type, n) for t, n in self._lengths.items()}
         self.tensors: dict[str, list[Tensor]] = {name: [] for name in self.sizes}
-        for tensor in run.plan.tensors:
+        for tensor in plan.tensors:
             if tensor.address:
                 self.tensors[tensor.address.file].append(tensor)
         self.tensors[graph.name].sort(key=lambda tensor: _span(tensor).start)
-        self.settings: list[Any] = [
-            {"stage": stage.name, "identity": stage.identity} for stage in run.stages
-        ]
-        resumable = all(stage.identity is not None for stage in run.stages)
+        self.settings = job.settings
+        resumable = all(stage["identity"] is not None for stage in self.settings)
         self.fingerprint = self._fingerprint() if resumable else ""
         self.job = self.fingerprint or os.urandom(8).hex()
         """Names the work, which without a fingerprint no later run can match."""
@@ -55,7 +51,7 @@ class Layout:
             for tensor in self.tensors[file]
         )
 
-    def entry(self, file: str, records: Mapping[Address, Record]) -> FileEntry:
+    def entry(self, file: str, records: Mapping[Address, ChunkRecord]) -> FileEntry:
         tensors = [
             TensorEntry(
                 tensor.name,
@@ -77,8 +73,7 @@ class Layout:
         return FileEntry(file, self.sizes[file], rest, tensors)
 
     def _keys(self, tensor: Tensor) -> Iterable[ChunkKey]:
-        length = self._run.schedule.chunk_length(tensor)
-        return ((tensor, start) for start in range(0, tensor.size, length))
+        return ((tensor, start) for start in range(0, tensor.size, self._lengths[tensor]))
 
     def _graph_checksum(self) -> str:
         return checksums.combine(
@@ -89,9 +84,14 @@ class Layout:
 
     def _fingerprint(self) -> str:
         """Cover the plan too, so that a version which plans differently never resumes this one."""
-        chunking = [(size, tensor.recipe()) for tensor, size in self._chunk_bytes.items()]
+        chunking = [(size, _recipe(tensor)) for tensor, size in self._chunk_bytes.items()]
         facts = [self.settings, self._graph.name, self._graph_checksum(), chunking]
-        return checksums.hash_piece(json.dumps(facts, sort_keys=True).encode())
+        return checksums.hash_piece(json.dumps(facts, sort_keys=True, default=repr).encode())
+
+
+def _recipe(tensor: Tensor) -> list[list[object]]:
+    """Return all that happens to its values."""
+    return [[t.data_type, t.part, *[how for _, how in t.treatments]] for t in tensor.lineage()]
 
 
 def _span(tensor: Tensor) -> range:

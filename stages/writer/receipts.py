@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,13 +10,14 @@ from pathlib import Path
 
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.pipeline.storage import Location, Url, disk, stamp_of
+from convert_large.pipeline.storage import Location, stamp_of
 from convert_large.pipeline.storage.access import Access
+from convert_large.pipeline.storage.folders import move_file, replace_file
 from convert_large.stages.writer import journal
 
 
 @dataclass(frozen=True)
-class Drop:
+class FinishedShards:
     """Where finished shards are put. Putting the same shard there twice does no harm."""
 
     staging: Location
@@ -38,29 +38,19 @@ class Drop:
     def put(
         self,
         path: Path,
-        records: list[journal.Record],
+        records: list[journal.ChunkRecord],
         check_cancelled: Callable[[], None] = lambda: None,
     ) -> None:
         """Move a sealed shard here, and then write its receipt."""
         place, receipt = self.place_of(path.name), self.receipt_of(path.name)
         with os_errors_as(OutputError, "write", place):
-            if isinstance(place, Url):
-                place.upload(path, check_cancelled)
-                path.unlink()
-            else:
-                self.access.restrict(path)  # A worker may be another user than the client.
-                os.replace(path, place)
+            move_file(path, place, self.access, check_cancelled)
             stamp = stamp_of(place)
-            staged = journal.Staged(place.name, stamp.size, stamp.modified)
-            content = journal.encode(journal.Entry(journal.VERSION, self.job, records, [staged]))
-            if isinstance(receipt, Url):
-                receipt.write_bytes(content)
-            else:
-                disk.write_file(path, content)
-                os.replace(path, receipt)
-                disk.sync_folder(receipt.parent)
+            staged = journal.FinishedFile(place.name, stamp.size, stamp.modified)
+            content = journal.encode(journal.Line(journal.VERSION, self.job, records, [staged]))
+            replace_file(receipt, content, self.access)
 
-    def find(self, shard: str) -> tuple[Location, list[journal.Record]] | None:
+    def find(self, shard: str) -> tuple[Location, list[journal.ChunkRecord]] | None:
         """Return where a shard is and its records, if it is still what its receipt says."""
         receipt = self.receipt_of(shard)
         with os_errors_as(OutputError, "read", receipt), suppress(FileNotFoundError):

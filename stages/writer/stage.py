@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-from convert_large.pipeline import Chunk, OutputError, Plan, Run, SettingsError, Sink
+from convert_large.pipeline import Chunk, Finding, OutputError, Plan
+from convert_large.pipeline.running.output import Done, Job, Output, Share, Status
+from convert_large.pipeline.stage import Tuning
 from convert_large.pipeline.storage import (
     QUEUE_DEPTH,
     Location,
     StrLocation,
-    Url,
+    checks,
     file_names,
+    files_below,
+    is_remote,
     locate,
 )
-from convert_large.stages.writer import checks
-from convert_large.stages.writer.destination import Destination
+from convert_large.stages.writer.destination import Destination, WriterSettings
 from convert_large.stages.writer.graph_file import GraphFile
 from convert_large.stages.writer.local import LocalDestination
+from convert_large.stages.writer.remote import RemoteDestination
+from convert_large.stages.writer.shard_sink import shares_of
 
-if TYPE_CHECKING:
-    from convert_large.pipeline.running.cluster import Cluster
 
+class Writer(Output):
+    """Write the model into a folder or to a URL. The same job resumes, and is never repeated.
 
-class Writer(Sink):
-    """Write the model into a folder or to a URL. The same job resumes, and is never repeated."""
+    `spared` holds the files of a batch's other sources, from `checks.identities`.
+    """
 
     borrows = True
-    reports_changes = True
     identity = True  # None of its settings affects the bytes.
 
     def __init__(
@@ -38,63 +40,53 @@ class Writer(Sink):
         *,
         overwrite: bool = False,
         direct_io: bool = True,
-        cluster: Cluster | None = None,
         spared: Mapping[object, Location] | None = None,
     ) -> None:
-        """`spared` holds the files of a batch's other sources, from `checks.inodes`."""
-        self._spared = spared or {}
-        self._folder, self._cluster = locate(folder), cluster
-        self._settings = overwrite, direct_io, self._spared
+        self._settings = WriterSettings(locate(folder), overwrite, direct_io, spared or {})
+        self._is_remote = is_remote(self._settings.folder)
         # In order, a remote output needs local room for only two shards.
-        self.concurrency = 1 if isinstance(self._folder, Url) else QUEUE_DEPTH
-        self.takes_turns = not isinstance(self._folder, Url)
-        self._destination: Destination | None = None
+        self.concurrency = 1 if self._is_remote else QUEUE_DEPTH
+        self._tuning = Tuning(self._write, takes_turns=not self._is_remote)
 
     def plan(self, plan: Plan) -> None:
+        folder = self._settings.folder
         checks.check_stem(plan.name)
-        checks.check_writable(self._folder)
-        if self._cluster and not plan.source_files:
-            raise SettingsError("a cluster needs a source file or URL that its workers can read.")
-        self._graph, folder = GraphFile(plan), self._folder
-        targets = [
-            folder / n
-            for n in (self._graph.name, *plan.shards, file_names.manifest_name(plan.name))
-        ]
-        if isinstance(folder, Path):
-            targets += (folder / file_names.staging_name(plan.name)).glob("*")
-        checks.check_spares_source(targets, plan.source_files, self._spared)
+        checks.check_writable(folder)
+        self._graph = GraphFile(plan)
+        names = self._graph.name, *plan.shards, file_names.manifest_name(plan.name)
+        staged = () if self._is_remote else files_below(folder / file_names.staging_name(plan.name))
+        targets = [*(folder / name for name in names), *staged]
+        checks.check_spares_source(targets, plan.source_files, self._settings.spared)
 
-    async def preview(self, run: Run) -> None:
-        destination = await run.threads.run(self._destination_for, run)
+    def open(self, job: Job, *, dry_run: bool) -> Status:
+        kind = RemoteDestination if self._is_remote else LocalDestination
+        self._destination: Destination = kind(job, self._graph, self._settings)
+        if not dry_run:
+            return self._destination.open()
         try:
-            await destination.has_work()
+            return self._destination.look()
         except OutputError as error:
-            run.notice(f"The conversion would be refused: {error}")
+            return replace(self._destination.status(), refusal=str(error))
 
-    async def start(self, run: Run) -> None:
-        self._destination = await run.threads.run(self._destination_for, run)
-        await self._destination.start()
-        if self._cluster:
-            from convert_large.pipeline.running.cluster import share_shards
+    def process(self, chunk: Chunk) -> None:
+        self._write([chunk])
 
-            run.delegate = partial(share_shards, self._destination, self._cluster)
+    def shares(self) -> list[Share]:
+        return shares_of(self._destination)
 
-    def process_batch(self, chunks: Sequence[Chunk]) -> None:
-        assert self._destination
-        self._destination.write(chunks)
+    def adopt(self, share: str) -> Done:
+        if not (done := self._destination.adopt(share)):
+            raise OutputError(
+                f"a worker wrote {share}, but it is not here. They need shared storage."
+            )
+        return done
 
-    def finish(self, run: Run) -> None:
-        assert self._destination
-        self._destination.commit()
+    def commit(self, findings: Sequence[Finding]) -> None:
+        self._destination.commit(findings)
 
-    def close(self) -> None:
-        destination, self._destination = self._destination, None
-        if destination:
+    def release(self) -> None:
+        if destination := vars(self).pop("_destination", None):
             destination.close()
 
-    def _destination_for(self, run: Run) -> Destination:
-        if isinstance(self._folder, Path):
-            return LocalDestination(run, self._graph, self._folder, *self._settings)
-        from convert_large.stages.writer.remote import RemoteDestination
-
-        return RemoteDestination(run, self._graph, self._folder, *self._settings)
+    def _write(self, chunks: Sequence[Chunk]) -> None:
+        self._destination.write(chunks)

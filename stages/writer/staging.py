@@ -102,7 +102,10 @@ class Staging:
                 access.restrict(self.path / name)
             disk.sync_folder(self.path)
             log.begin_commit(
-                [journal.Staged(name, s.st_size, s.st_mtime_ns) for name, s in statuses.items()]
+                [
+                    journal.FinishedFile(name, s.st_size, s.st_mtime_ns)
+                    for name, s in statuses.items()
+                ]
             )
             # The old manifest lists the stale shards, so it must outlast them.
             for group in ([model], stale):
@@ -112,23 +115,27 @@ class Staging:
                     os.replace(self.path / name, self.folder / name)
                 disk.sync_folder(self.folder)
 
-    def undo_commit(self, files: Sequence[journal.Staged]) -> None:
-        """Take back what an interrupted commit moved, so that it resumes like any other run."""
+    def half_committed(self, files: Sequence[journal.FinishedFile]) -> list[str]:
+        """Name the files that an interrupted commit has moved into place."""
         model = file_names.model_name(self.stem)
-        ours = (model, file_names.manifest_name(self.stem))
+        # The graph moves last, and an old one goes first: with one in place, the commit is whole.
+        if os.path.lexists(self.folder / model):
+            return []
+        manifest = file_names.manifest_name(self.stem)
+        return [
+            file.name
+            for file in files
+            if file.name == manifest or file_names.is_shard_name(self.stem, file.name)
+            if not os.path.lexists(self.path / file.name) and file.is_at(self.folder / file.name)
+        ]
+
+    def undo_commit(self, files: Sequence[journal.FinishedFile]) -> None:
+        """Take those files back, so that the run resumes like any other."""
         with os_errors_as(OutputError, "resume the commit in", self.folder):
-            moved = [
-                file.name
-                for file in files
-                if (file.name in ours or file_names.is_shard_name(self.stem, file.name))
-                and not os.path.lexists(self.path / file.name)
-                and file.is_at(self.folder / file.name)
-            ]
-            # The graph moves last, and an old one goes first: with one in place, none is undone.
-            if moved and not os.path.lexists(self.folder / model):
-                for name in moved:
-                    os.replace(self.folder / name, self.path / name)
-                disk.sync_folder(self.folder)
+            for name in (moved := self.half_committed(files)):
+                os.replace(self.folder / name, self.path / name)
+        if moved:
+            disk.sync_folder(self.folder)
 
     def _remove(self, group: Collection[str]) -> None:
         present = [name for name in group if os.path.lexists(self.folder / name)]

@@ -39,8 +39,8 @@ async def test_keep_takes_patterns_and_literal_names(out):
 
     assert [values[0] for values in arrays_of(report.model).values()] == [1e6, 1e6, 65504, 65504]
     assert [(f.tensor, f.reason) for f in report.left_alone] == [
-        ("head.w", "--keep"),
-        ("layer[0]", "--keep"),
+        ("head.w", "`keep`"),
+        ("layer[0]", "`keep`"),
     ]
     (notice,) = report.notices
     assert "'typo' matches nothing" in notice

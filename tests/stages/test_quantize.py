@@ -222,7 +222,7 @@ async def test_valid_case_quantizes(name, target, tmp_path, out):
 async def test_weight_that_is_not_finite_is_an_error_that_points_to_keep(bad, out):
     matrix = np.ones((64, 64), np.float32)
     matrix[40, 7] = bad
-    with pytest.raises(ModelError, match=r"'w'.*--keep 'w'"):
+    with pytest.raises(ModelError, match=r"'w'.*keep='w'"):
         await convert(revealing("MatMul", matrix)[0], out, dtype="int4")
     assert not (out / "model.onnx").exists()
 
@@ -239,7 +239,7 @@ async def test_report_lists_what_was_skipped_and_why(out):
     ]
     report = await convert(model_of(nodes, constants, *ROWS), out, dtype="int4", keep="a")
     assert {finding.tensor: finding.reason for finding in report.left_alone} == {
-        "a": "--keep",
+        "a": "`keep`",
         "left": "this use in MatMul",
         "thin": "being too small to gain",
     }
@@ -264,7 +264,7 @@ async def test_interrupted_run_resumes_to_the_same_bytes_and_report(source, tmp_
     "options", [{"block_size": 48}, {"weights_only": True}, {"compute": "int8"}]
 )
 async def test_impossible_options_are_refused(options, out):
-    with pytest.raises(SettingsError, match=next(iter(options)).replace("_", "-")):
+    with pytest.raises(SettingsError, match=next(iter(options))):
         await convert(language_model(), out, dtype="int4", **options)
 
 

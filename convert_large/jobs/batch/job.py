@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from convert_large.jobs.batch.configs import CONFIG, Counts
 from convert_large.jobs.batch.lists import read_list
 from convert_large.jobs.batch.side_files import copy_side_file
-from convert_large.jobs.batch.sources import Entry, find_entries
+from convert_large.jobs.batch.sources import BatchFile, find_entries
 from convert_large.jobs.blocking import blocking
 from convert_large.jobs.convert import convert_one, shareable
 from convert_large.jobs.garbage import Collector
-from convert_large.jobs.options import Options
+from convert_large.jobs.options import Options, with_defaults
 from convert_large.jobs.recipe import middle_stages
 from convert_large.jobs.resources import Resources, with_resources
 from convert_large.pipeline import (
@@ -34,12 +32,20 @@ from convert_large.pipeline import (
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.running.threads import task_group
-from convert_large.pipeline.storage import Location, StrLocation, Url, locate, parents
+from convert_large.pipeline.storage import (
+    Location,
+    StrLocation,
+    checks,
+    exists,
+    is_remote,
+    locate,
+    parents,
+)
 from convert_large.pipeline.storage.access import Access
 from convert_large.pipeline.storage.boundary import Boundary
+from convert_large.pipeline.storage.folders import make_folder
 from convert_large.stages import Loader
 from convert_large.stages.loader.model_file import files_named_by
-from convert_large.stages.writer import checks
 
 # One model plans or commits while the other streams. Each more would cost a graph's memory.
 _AT_ONCE, _AT_ONCE_ON_A_CLUSTER = 2, 16
@@ -76,13 +82,13 @@ async def convert_batch(
     *,
     from_file: StrLocation | Iterable[StrLocation] = (),
     listeners: Iterable[Listener] = (),
-    **options: Any,
+    **options: Unpack[Options],
 ) -> BatchReport:
     """Convert model files and folders, and those that the `from_file` lists name.
 
-    `options` are the fields of `Options`. A model's failure is in the report, and is not raised.
+    A model's failure is in the report, and is not raised.
     """
-    settings = Options(**options)
+    settings = with_defaults(options)
 
     async def job(resources: Resources) -> BatchReport:
         batch = await resources.threads.run(_Batch, output, settings, resources)
@@ -95,7 +101,7 @@ class _Batch:
     def __init__(self, output: StrLocation, options: Options, resources: Resources) -> None:
         self._output, self.options, self._resources = shareable(output, options), options, resources
         # Bad options are one error, not one per model.
-        Pipeline(*middle_stages(options), workers=options.workers)
+        Pipeline(*middle_stages(options), workers=options["workers"])
 
     async def run(self, sources: list[StrLocation], lists: list[StrLocation]) -> BatchReport:
         threads = self._resources.threads
@@ -117,22 +123,21 @@ class _Batch:
 
     def _find(
         self, sources: list[StrLocation], lists: list[StrLocation]
-    ) -> tuple[list[Entry], list[Location]]:
+    ) -> tuple[list[BatchFile], list[Location]]:
         sources += [source for path in lists for source in read_list(locate(path))]
         paths = [shareable(source, self.options) for source in sources]
         if not paths:
             raise SettingsError("the batch has no sources. Name some, and the output folder last.")
         checks.check_writable(self._output)
-        if isinstance(self._output, Path):
-            checks.check_room(self._output, 0)
+        checks.check_room(self._output, 0)
         entries, skipped = find_entries(paths, self._output)
         # Each Writer spares its own source, but knows nothing of the other models.
         files = [entry.source for entry in entries]
-        if self.options.overwrite and (isinstance(self._output, Url) or self._output.exists()):
+        if self.options["overwrite"] and (is_remote(self._output) or exists(self._output)):
             files += self._data_files(entry.source for entry in entries if entry.is_model)
-        self._resources.spared = inputs = checks.inodes(files)
+        self._resources.spared = inputs = checks.identities(files)
         for entry in entries:
-            for inode, target in checks.inodes([self._output / entry.target]).items():
+            for inode, target in checks.identities([self._output / entry.target]).items():
                 if inode in inputs and not entry.error:
                     entry.error = checks.replaces_source(target, inputs[inode])
         return entries, skipped
@@ -143,20 +148,20 @@ class _Batch:
             yield from files_named_by(model)
             garbage.collect()
 
-    def _mirror_folders(self, entry: Entry) -> None:
+    def _mirror_folders(self, entry: BatchFile) -> None:
         """Make the folders on the way to a target, no more open than those that they mirror."""
         target = self._output / entry.target
-        if entry.root is None or not isinstance(target, Path) or self.options.dry_run:
+        if entry.root is None or self.options["dry_run"]:
             return
         depth = [*parents(entry.source)].index(entry.root) + 1
-        pairs = list(zip(parents(entry.source), target.parents, strict=False))[:depth]
+        pairs = list(zip(parents(entry.source), parents(target), strict=False))[:depth]
         with os_errors_as(OutputError, "write to", target.parent):
             for original, folder in reversed(pairs):
-                if not os.path.lexists(folder):
-                    folder.mkdir(parents=True, exist_ok=True)
-                    Access.of([original]).restrict(folder)
+                make_folder(folder, Access.of([original]))
 
-    async def _convert(self, entries: list[Entry], listeners: list[Listener]) -> list[BatchItem]:
+    async def _convert(
+        self, entries: list[BatchFile], listeners: list[Listener]
+    ) -> list[BatchItem]:
         items: dict[int, BatchItem] = {}
         remaining, garbage = enumerate(entries), Collector()
 
@@ -169,11 +174,11 @@ class _Batch:
             for entry in entries:
                 listener(Queued(str(entry.target)))
         async with task_group() as tasks:
-            for _ in range(_AT_ONCE_ON_A_CLUSTER if self._resources.cluster else _AT_ONCE):
+            for _ in range(_AT_ONCE_ON_A_CLUSTER if self._resources.client else _AT_ONCE):
                 tasks.start_soon(work)
         return [items[index] for index in range(len(entries))]
 
-    async def _convert_entry(self, entry: Entry, listeners: Sequence[Listener]) -> BatchItem:
+    async def _convert_entry(self, entry: BatchFile, listeners: Sequence[Listener]) -> BatchItem:
         def relabel(event: Event) -> None:
             event = replace(event, model=str(entry.target))
             for listener in listeners:
@@ -184,7 +189,7 @@ class _Batch:
         if entry.error:
             relabel(Ended(""))
             return item
-        loader = Loader(entry.source, direct_io=self.options.direct_io)
+        loader = Loader(entry.source, direct_io=self.options["direct_io"])
         try:
             await self._resources.threads.run(self._mirror_folders, entry)
             resources = replace(self._resources, listeners=[relabel] if listeners else [])
@@ -195,9 +200,11 @@ class _Batch:
             return replace(item, error=error)
         return replace(item, report=report)
 
-    def _shard_counts(self, models: list[BatchItem], others: list[Entry]) -> dict[Location, Counts]:
+    def _shard_counts(
+        self, models: list[BatchItem], others: list[BatchFile]
+    ) -> dict[Location, Counts]:
         """Return, for each config, the file counts of the models at or below its folder."""
-        for_browser = self.options.naming == "transformers-js"
+        for_browser = self.options["naming"] == "transformers-js"
         counts: dict[Location, Counts] = defaultdict(lambda: Counts(for_browser))
         configs = {entry.source for entry in others if entry.source.name == CONFIG}
         for item in models:
@@ -209,19 +216,19 @@ class _Batch:
                     counts[config].failed.append(item.target.name)
         return counts
 
-    def _copy(self, entry: Entry, converted: list[Location], counts: Counts | None) -> BatchItem:
+    def _copy(
+        self, entry: BatchFile, converted: list[Location], counts: Counts | None
+    ) -> BatchItem:
         item = BatchItem(entry.source, self._output / entry.target, error=entry.error)
         if entry.error:
             return item
         try:
-            if isinstance(entry.root, Path) and isinstance(entry.source, Path):
-                models = (model for model in converted if isinstance(model, Path))
-                if entry.source not in Boundary(entry.root, models):
-                    raise ModelError(
-                        f"{entry.source} is a link out of its folder, so it was not copied."
-                    )
+            if entry.root and entry.source not in Boundary(entry.root, converted):
+                raise ModelError(
+                    f"{entry.source} is a link out of its folder, so it was not copied."
+                )
             self._mirror_folders(entry)
-            settings = {"overwrite": self.options.overwrite, "dry_run": self.options.dry_run}
+            settings = {"overwrite": self.options["overwrite"], "dry_run": self.options["dry_run"]}
             copy_side_file(item.source, item.target, counts, **settings)
         except ConversionError as error:
             return replace(item, error=error)
@@ -229,7 +236,7 @@ class _Batch:
 
 
 def _several(paths: StrLocation | Iterable[StrLocation]) -> list[StrLocation]:
-    return [paths] if isinstance(paths, str | os.PathLike | Url) else list(paths)
+    return [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
 
 
 convert_batch_sync = blocking(convert_batch)

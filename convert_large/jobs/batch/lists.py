@@ -6,7 +6,7 @@ from pathlib import Path
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.numbers.sizes import MIB
-from convert_large.pipeline.storage import Location, is_url, read_small
+from convert_large.pipeline.storage import Location, is_remote, is_url, read_small
 
 _MAX_SIZE = 16 * MIB
 
@@ -47,8 +47,8 @@ def _resolve(line: str, list_path: Location, number: int) -> Path | str:
             f"({error.encoding}). Use a UTF-8 locale."
         ) from None
     here = Path(os.path.expanduser(line))
-    beside = list_path.parent / here
-    if not isinstance(beside, Path) or not os.path.exists(beside):
+    beside = Path(str(list_path.parent), here)
+    if is_remote(list_path) or not os.path.exists(beside):
         return here
     if os.path.exists(here) and not os.path.samefile(here, beside):
         raise SettingsError(

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from convert_large.pipeline import ModelError, OutputError
 from convert_large.pipeline.errors import os_errors_as
-from convert_large.pipeline.storage import Location, Url, file_names, parents
+from convert_large.pipeline.storage import Location, file_names, parents
+from convert_large.pipeline.storage.folders import visible_files
 from convert_large.pipeline.storage.manifest import Manifest
 
 _SIDE_SUFFIXES = (
@@ -31,7 +29,8 @@ class Scan:
 
 def scan(root: Location, output: Location) -> Scan:
     found = Scan()
-    files = list(_walk(root, output, found) if isinstance(root, Path) else _list(root, output))
+    with os_errors_as(ModelError, "list", root):
+        files = list(visible_files(root, output, lambda *problem: found.problems.append(problem)))
     models = [file for file in files if file.name.lower().endswith(".onnx")]
     if not models and not found.problems:
         found.problems.append((root, "holds no .onnx file"))
@@ -67,31 +66,3 @@ def _source_name(model: Location, files: set[Location]) -> str:
         with suppress(OutputError, LookupError, TypeError):
             return str(Manifest.read(path).settings[0]["identity"]["source"])
     return ""
-
-
-def _walk(root: Path, output: Location, found: Scan) -> Iterator[Location]:
-    def unreadable(error: OSError) -> None:
-        found.problems.append((Path(error.filename), f"cannot be read: {error.strerror}"))
-
-    real_output = os.path.realpath(output) if isinstance(output, Path) else None
-    for folder, subfolders, files in os.walk(root, onerror=unreadable):
-        subfolders[:] = [
-            name
-            for name in sorted(subfolders)
-            if not name.startswith(".") and os.path.realpath(Path(folder, name)) != real_output
-        ]
-        for path in (Path(folder, name) for name in subfolders):
-            if path.is_symlink() and any(path.glob("*.onnx")):
-                problem = "is a link to a folder. Name it as a source of its own"
-                found.problems.append((path, problem))
-        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
-
-
-def _list(root: Url, output: Location) -> Iterator[Location]:
-    with os_errors_as(ModelError, "list", root):
-        files = sorted(root.files_below(), key=str)
-    output_is_inside = root in parents(output)
-    for file in files:
-        is_hidden = "/." in file.path.removeprefix(root.path)
-        if not is_hidden and not (output_is_inside and output in parents(file)):
-            yield file

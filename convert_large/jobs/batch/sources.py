@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,11 +10,12 @@ from pathlib import Path
 
 from convert_large.jobs.batch.scanning import Scan, scan
 from convert_large.pipeline import ConversionError, ModelError, OutputError
-from convert_large.pipeline.storage import Location, Url, file_names, is_folder
+from convert_large.pipeline.storage import Location, file_names, is_folder
+from convert_large.pipeline.storage.folders import name_parts
 
 
 @dataclass
-class Entry:
+class BatchFile:
     source: Location
     target: Path
     """Relative to the batch's output."""
@@ -27,22 +26,24 @@ class Entry:
 
 
 @dataclass(eq=False)
-class _Source:
+class _Argument:
     parents: tuple[str, ...]
     """The folder names that can set it apart from a namesake, outermost first."""
     depth: int
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[BatchFile] = field(default_factory=list)
 
-    def target(self, entry: Entry) -> Path:
+    def target(self, entry: BatchFile) -> Path:
         return Path(*self.parents[len(self.parents) - self.depth :], entry.target)
 
 
-def find_entries(paths: Sequence[Location], output: Location) -> tuple[list[Entry], list[Location]]:
+def find_entries(
+    paths: Sequence[Location], output: Location
+) -> tuple[list[BatchFile], list[Location]]:
     """Return what is to be converted or copied, and the earlier outputs that are passed over."""
-    unique = {_key(path): path for path in paths}
+    unique = {name_parts(path): path for path in paths}
     scans = {key: scan(path, output) for key, path in unique.items() if _is_folder(path)}
     # What lies in a folder of the batch is converted with that folder.
-    covered = {_key(file) for s in scans.values() for file in (*s.models, *s.side_files)}
+    covered = {name_parts(file) for s in scans.values() for file in (*s.models, *s.side_files)}
     namesakes = Counter(parts for parts, _ in unique)
     sources, seen = [], Counter[tuple[str, ...]]()
     for key, path in unique.items():
@@ -50,14 +51,14 @@ def find_entries(paths: Sequence[Location], output: Location) -> tuple[list[Entr
         seen[parts] += 1
         if key in scans:
             depth = min(len(unique) > 1, len(parts))
-            sources.append(_Source(parts, depth, list(_entries(path, scans[key]))))
+            sources.append(_Argument(parts, depth, list(_entries(path, scans[key]))))
         elif key not in covered:
             # URLs that differ only in their query are numbered, since a query may be secret.
             number = (str(seen[parts]),) if namesakes[parts] > 1 else ()
-            entry = Entry(path, Path(file_names.model_name(path.stem)))
-            sources.append(_Source((*parts[:-1], *number), 0, [entry]))
+            entry = BatchFile(path, Path(file_names.model_name(path.stem)))
+            sources.append(_Argument((*parts[:-1], *number), 0, [entry]))
     skipped = [model for s in scans.values() for model in s.earlier_outputs]
-    return _set_apart(sources), [model for model in skipped if _key(model) not in unique]
+    return _set_apart(sources), [model for model in skipped if name_parts(model) not in unique]
 
 
 def _is_folder(location: Location) -> bool:
@@ -66,30 +67,22 @@ def _is_folder(location: Location) -> bool:
     return False
 
 
-def _key(location: Location) -> tuple[tuple[str, ...], str]:
-    """Return the names on the way to a source and its query, which identify it."""
-    if isinstance(location, Url):
-        parts = re.split(r"[:/\\]+", f"{location.store}/{location.path}")
-        return tuple(part for part in parts if part.strip(".")), location.query
-    return Path(os.path.abspath(location)).parts[1:], ""
-
-
-def _entries(root: Location, found: Scan) -> Iterator[Entry]:
+def _entries(root: Location, found: Scan) -> Iterator[BatchFile]:
     def relative(file: Location) -> Path:
-        return Path(*_key(file)[0][len(_key(root)[0]) :])
+        return Path(*name_parts(file)[0][len(name_parts(root)[0]) :])
 
     for file in found.models:
-        yield Entry(file, relative(file).with_suffix(".onnx"), root=root)
+        yield BatchFile(file, relative(file).with_suffix(".onnx"), root=root)
     for file in found.side_files:
-        yield Entry(file, relative(file), is_model=False, root=root)
+        yield BatchFile(file, relative(file), is_model=False, root=root)
     for file, problem in found.problems:
-        yield Entry(file, relative(file), False, ModelError(f"{file} {problem}."))
+        yield BatchFile(file, relative(file), False, ModelError(f"{file} {problem}."))
 
 
-def _set_apart(sources: list[_Source]) -> list[Entry]:
+def _set_apart(sources: list[_Argument]) -> list[BatchFile]:
     """Put namesakes below as many of their parent folders' names as it takes."""
     while True:
-        claims: dict[str, list[tuple[_Source, Entry]]] = defaultdict(list)
+        claims: dict[str, list[tuple[_Argument, BatchFile]]] = defaultdict(list)
         for source in sources:
             for entry in source.entries:
                 # Macs and Windows take names that differ in case for one.

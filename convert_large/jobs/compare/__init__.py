@@ -1,5 +1,5 @@
-"""Run models strictly, one node at a time, to compare them or to calibrate a conversion."""
+"""Run models strictly, one node at a time, and compare them."""
 
-from convert_large.jobs.compare.job import Comparison, calibrate, compare, compare_sync
+from convert_large.jobs.compare.job import Comparison, compare, compare_sync
 
-__all__ = ["Comparison", "calibrate", "compare", "compare_sync"]
+__all__ = ["Comparison", "compare", "compare_sync"]

@@ -1,4 +1,4 @@
-"""`compare()` and `calibrate()`."""
+"""`compare()`."""
 
 from __future__ import annotations
 
@@ -13,16 +13,14 @@ from onnx import ModelProto
 
 from convert_large.jobs.blocking import blocking
 from convert_large.jobs.compare.metrics import Agreement, agreement
-from convert_large.jobs.compare.watchers import FirstFaults, Peaks, SourceValues
-from convert_large.pipeline import Advanced, Ended, ModelError, SettingsError, Started
+from convert_large.jobs.compare.watchers import FirstFaults, SourceValues
+from convert_large.pipeline import ModelError, SettingsError
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.execution.inputs import Inputs, feeds_for, load_inputs, made_up
-from convert_large.pipeline.execution.interpreter import Execution, Observer
+from convert_large.pipeline.execution.interpreter import run_model
 from convert_large.pipeline.execution.lazy_model import LazyModel
 from convert_large.pipeline.graph.patterns import Patterns
 from convert_large.pipeline.graph.runtime import import_onnxruntime
-from convert_large.pipeline.graph.walk import Node
-from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.running.threads import run_stoppable
 from convert_large.stages import Loader
 
@@ -59,7 +57,7 @@ async def compare(
     """Run both models strictly on the same inputs, an .npz file or arrays by name."""
     if not (-1 <= min_cosine <= 1 and max_kl >= 0 and seed >= 0):
         raise SettingsError(
-            "--min-cosine must be from -1 to 1, and --max-kl and --seed at least 0."
+            "`min_cosine` must be from -1 to 1, and `max_kl` and `seed` at least 0."
         )
 
     def work(emit: Callable[..., None]) -> Comparison:
@@ -68,13 +66,13 @@ async def compare(
         arrays = made_up(first.graph, seed) if inputs is None else load_inputs(inputs)
         feeds_for(second.graph, arrays)  # Find a mismatch before the long run, not after.
         try:
-            expected = _run("source", first, arrays, values := SourceValues(), emit)
+            expected = run_model("source", first, arrays, values := SourceValues(), emit)
         except ModelError as error:
             hint = (
-                " The inputs were made up; pass real ones with --inputs." if inputs is None else ""
+                " The inputs were made up; pass real ones with `inputs`." if inputs is None else ""
             )
             raise ModelError(f"in the source, {error}{hint}") from error
-        actual = _run("converted", second, arrays, faults := FirstFaults(values), emit)
+        actual = run_model("converted", second, arrays, faults := FirstFaults(values), emit)
         outputs, failures = [], []
         for name, before, after in _pairs(expected, actual):
             if before is None or after is None or before.shape != after.shape:
@@ -98,40 +96,6 @@ async def compare(
         )
 
     return await run_stoppable(work, listeners)
-
-
-async def calibrate(loader: Loader, inputs: Inputs, listeners: Iterable[Listener] = ()) -> Peaks:
-    """Return the largest magnitude of each of a model's values, for `Cast(peaks=...)`."""
-
-    def work(emit: Callable[..., None]) -> Peaks:
-        arrays, peaks = load_inputs(inputs), Peaks()
-        model = LazyModel(loader)
-        for name, array in feeds_for(model.graph, arrays).items():
-            if array.dtype.kind == "f":
-                peaks.note(name, array)
-        _run("calibration", model, arrays, peaks, emit)
-        return peaks
-
-    return await run_stoppable(work, listeners)
-
-
-def _run(
-    label: str,
-    model: LazyModel,
-    arrays: Mapping[str, Array],
-    observe: Observer,
-    emit: Callable[..., None],
-) -> dict[str, Any]:
-    graph = model.graph
-
-    def on_node(node: Node) -> None:
-        # Also a chance to stop, so the nodes of subgraphs report too.
-        emit(Advanced(label, int(node.scope is graph.main), node.proto.name, None))
-
-    emit(Started(label, len(graph.order[graph.main]), 0, unit="node"))
-    outputs = Execution(model, observe, on_node).run(feeds_for(graph, arrays))
-    emit(Ended(label))
-    return outputs
 
 
 def _pairs(

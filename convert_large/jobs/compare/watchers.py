@@ -7,7 +7,6 @@ from collections import Counter
 import numpy as np
 
 from convert_large.pipeline.execution.interpreter import describe
-from convert_large.pipeline.execution.kernels import widen
 from convert_large.pipeline.graph.walk import Node
 from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.limits import FP16_MAX
@@ -15,18 +14,6 @@ from convert_large.pipeline.numbers.limits import FP16_MAX
 # Keeping all of the source's values would take more memory than its weights.
 _SAMPLE, _ITERATIONS = 1021, 8
 _DIVERGED = 0.1
-
-
-class Peaks(dict[str, float]):
-    """The largest finite magnitude in each value."""
-
-    def __call__(self, node: Node, name: str, value: Array, overflowed: bool) -> None:
-        self.note(name, value)
-
-    def note(self, name: str, value: Array) -> None:
-        magnitudes = np.abs(widen(value))
-        peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
-        self[name] = max(self.get(name, 0), peak)
 
 
 class SourceValues:

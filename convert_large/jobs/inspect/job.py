@@ -1,4 +1,4 @@
-"""`inspect()`: the Loader and the Statistics sink, and a plan for each `--dtype`."""
+"""`inspect()`: the Loader and the Statistics sink, and a plan for each `dtype`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnx import ModelProto
 from convert_large.jobs.blocking import blocking
 from convert_large.jobs.garbage import Collector
 from convert_large.jobs.inspect.result import Inspection, summarise
-from convert_large.jobs.options import Options
+from convert_large.jobs.options import with_defaults
 from convert_large.jobs.recipe import DTYPES, middle_stages
 from convert_large.pipeline import ConversionError, Pipeline, Plan, Sink
 from convert_large.pipeline.events import Listener
@@ -41,7 +41,7 @@ async def inspect(
             if html is not None:
                 from convert_large.jobs.inspect.page import check_place
 
-                check_place(local_path(html, "--html"), plan.source_files)
+                check_place(local_path(html, "`html`"), plan.source_files)
 
     async def run() -> Inspection:
         loader, statistics = _LoadOnce(model), Checking(_PICTURES if html is not None else 0)
@@ -59,7 +59,7 @@ async def inspect(
             if html is not None:
                 from convert_large.jobs.inspect.page import write_page
 
-                page, sources = local_path(html, "--html"), loader.first.source_files
+                page, sources = local_path(html, "`html`"), loader.first.source_files
                 await threads.run(write_page, page, result, statistics, sources)
         return result
 
@@ -69,7 +69,6 @@ async def inspect(
 class _LoadOnce(Loader):
     """Gives each later plan a copy of the first, as reading a graph may take many requests."""
 
-    name = "Loader"
     first: Plan | None = None
 
     def plan(self, plan: Plan) -> None:
@@ -91,7 +90,7 @@ class _Measure(Sink):
 async def _converted_size(loader: Loader, dtype: str) -> int | None:
     measure = _Measure()
     try:
-        stages = middle_stages(Options(dtype=dtype))
+        stages = middle_stages(with_defaults({"dtype": dtype}))
         await Pipeline(loader, *stages, measure, max_memory=2**62).dry_run()
     except ConversionError:
         return None

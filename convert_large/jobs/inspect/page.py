@@ -14,11 +14,10 @@ from convert_large.jobs.printable import printable
 from convert_large.pipeline import OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.numbers.sizes import format_size
-from convert_large.pipeline.storage import Location
+from convert_large.pipeline.storage import Location, checks
 from convert_large.pipeline.storage.access import Access
 from convert_large.stages import Statistics
 from convert_large.stages.statistics.concerns import concern
-from convert_large.stages.writer import checks
 
 # Together these keep the page under 5 MB.
 _MAX_ROWS, _LONGEST_NAME = 2500, 160
@@ -26,12 +25,12 @@ _HEAD = re.compile(rb"<!doctype html>.*<title>[^<]*: inspection</title>\s*<style
 
 
 def check_place(path: Path, sources: Iterable[Location]) -> None:
-    """Only an earlier page may be replaced: `--html b.onnx a.onnx` is an easy slip."""
+    """Only an earlier page may be replaced: `html` b.onnx a.onnx` is an easy slip."""
     checks.check_spares_source([path], sources)
     checks.check_room(path.parent, 0)
     with os_errors_as(OutputError, "write", path):
         if path.is_dir():
-            raise OutputError(f"{path} is a folder. Give --html the name of a file.")
+            raise OutputError(f"{path} is a folder. Give `html` the name of a file.")
         if path.is_file():
             with path.open("rb") as file:
                 head = file.read(4096)

@@ -44,7 +44,7 @@ class Inspection:
     operators: dict[str, int]
     tied: tuple[tuple[str, ...], ...]
     converted_sizes: dict[str, int | None]
-    """For each `--dtype`, with default flags; None where that would be refused."""
+    """For each `dtype`, with default flags; None where that would be refused."""
     tensors: tuple[TensorInfo, ...]
     attention: tuple[int, ...]
     """The indices of the tensors that have a concern, worst first."""
@@ -106,7 +106,7 @@ def overview(result: Inspection) -> dict[str, list[tuple[str, str]]]:
     converted = result.converted_sizes.items()
     return {
         "Size by type": [(name, format_size(size)) for name, size in result.size_by_type.items()],
-        "With --dtype": [
+        "With `dtype`": [
             (name, format_size(size) if size else "refused") for name, size in converted
         ],
         "Operators": [(name, f"{count:,}") for name, count in result.operators.items()],

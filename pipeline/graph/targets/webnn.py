@@ -43,7 +43,7 @@ def _read(path: Location) -> dict[str, Any]:
         limits = json.loads(read_small(path, _MAX_SIZE, may_be_pipe=True))
     except OSError as error:
         raise SettingsError(
-            f"--target must be onnx, onnxruntime[:provider] or a JSON file, but {path} cannot be "
+            f"`target` must be onnx, onnxruntime[:provider] or a JSON file, but {path} cannot be "
             f"read: {error.strerror}."
         ) from None
     except (ValueError, RecursionError) as error:

@@ -15,19 +15,20 @@ from convert_large.stages import Cast, Clip, Loader, Quantize, Split, Writer
 from tests.models import contents, layered, model_of, node, save, tensor
 
 MIB = 2**20
+unable = pytest.fail if os.environ.get("CI") else pytest.skip
 
 
 @pytest.fixture(scope="module")
 def mounted(tmp_path_factory):
     if not shutil.which("mkfs.xfs") or os.geteuid():
-        pytest.skip("making an XFS takes xfsprogs and root")
+        unable("making an XFS takes xfsprogs and root")
     point = tmp_path_factory.mktemp("xfs")
     image = point.with_suffix(".img")
     image.touch()
     os.truncate(image, 400 * MIB)
     subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", image], check=True)
     if subprocess.run(["mount", "-o", "loop", image, point]).returncode:
-        pytest.skip("this machine cannot mount an XFS image")
+        unable("this machine cannot mount an XFS image")
     yield point
     subprocess.run(["umount", point], check=True)
     image.unlink()
@@ -68,7 +69,7 @@ class Doubling(Clip):
 
 
 class Watching(Stage):
-    identity = reports_changes = True
+    identity = True
 
     def process(self, chunk):
         assert chunk.values.size
@@ -137,7 +138,7 @@ async def test_source_that_changes_after_its_read_is_not_shared(xfs):
     source = matrices(xfs / "source" / "model.onnx")
 
     class Meddling(Stage):
-        identity = reports_changes = True
+        identity = True
 
         def process(self, chunk):
             if (chunk.tensor.name, chunk.stop) == ("b", chunk.tensor.size):

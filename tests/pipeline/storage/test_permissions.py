@@ -50,7 +50,7 @@ async def test_replaced_private_output_stays_private(source, out):
 async def test_rights_of_one_group_do_not_pass_to_another(source, out):
     others = {*os.getgroups(), *([] if os.geteuid() else [12345])} - {os.getegid()}
     if not others:
-        pytest.skip("needs a second group")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a second group")
     os.chown(source, -1, others.pop())
     source.chmod(0o640)
     await convert(source, out)

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from convert_large.pipeline import OutputError, SettingsError
-from convert_large.pipeline.errors import os_errors_as
+from convert_large.pipeline.errors import OutputError, SettingsError, os_errors_as
 from convert_large.pipeline.numbers.sizes import format_size
 from convert_large.pipeline.storage import Location, Url, exists
 
@@ -25,7 +24,7 @@ def check_stem(stem: str) -> None:
         raise SettingsError(f"{stem!r} is too long for the names of its shards.")
 
 
-def inodes(paths: Iterable[Location]) -> dict[object, Location]:
+def identities(paths: Iterable[Location]) -> dict[object, Location]:
     """Return the paths that exist, by the file that they lead to through any kind of link."""
     found: dict[object, Location] = {}
     for path in paths:
@@ -40,9 +39,9 @@ def check_spares_source(
     sources: Iterable[Location],
     spared: Mapping[object, Location] | None = None,
 ) -> None:
-    """`spared` holds the `inodes` of more sources."""
-    existing = inodes(targets)
-    own = inodes(sources) if existing else {}
+    """`spared` holds the `identities` of more sources."""
+    existing = identities(targets)
+    own = identities(sources) if existing else {}
     web = {source.name: source for source in own.values() if isinstance(source, Url)}
     for inode, target in existing.items():
         if source := own.get(inode) or (spared or {}).get(inode):
@@ -65,16 +64,20 @@ def replaces_source(target: Location, source: Location) -> OutputError:
     )
 
 
-def check_way_is_clear(targets: Sequence[Location], *, overwrite: bool, why: str = "") -> None:
+def check_no_conflict(targets: Sequence[Location], *, overwrite: bool, why: str = "") -> None:
     in_the_way = [path for path in targets if exists(path)]
     for path in in_the_way:
         if isinstance(path, Path) and os.path.isdir(path) and not os.path.islink(path):
             raise OutputError(f"{path} is a folder, but a file of the output needs that name.")
     if in_the_way and not overwrite:
-        raise OutputError(f"{in_the_way[0]} already exists{why}. Pass --overwrite to replace it.")
+        raise OutputError(
+            f"{in_the_way[0]} already exists{why}. Pass `overwrite=True` to replace it."
+        )
 
 
-def check_room(folder: Path, needed: int) -> None:
+def check_room(folder: Location, needed: int) -> None:
+    if isinstance(folder, Url):
+        return
     existing = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
     if not os.path.isdir(existing):
         raise OutputError(f"{existing} is not a folder, so the output cannot go into it.")

@@ -100,7 +100,7 @@ async def test_old_and_new_work_are_never_mixed(change, source, out, tmp_path):
 async def test_stage_without_identity_is_never_resumed_or_skipped(source, out):
     await interrupted(source, out, identity=None)
     assert (await job(source, out, identity=None)).effort.bytes_resumed == 0
-    with pytest.raises(OutputError, match="--overwrite"):
+    with pytest.raises(OutputError, match="overwrite=True"):
         await job(source, out, identity=None)
     assert (await job(source, out, identity=None, overwrite=True)).effort.bytes_read > 0
 

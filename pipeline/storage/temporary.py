@@ -7,13 +7,15 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from convert_large.pipeline.storage import checksums, locks
+from convert_large.pipeline.storage import Location, checksums, locks
 
 
-class Scratch:
-    """A folder that stays locked while its process lives, by default in the temporary folder."""
+class TemporaryFolder:
+    """A folder that stays locked while its process lives, in `near` if that is on a disk."""
 
-    def __init__(self, parent: Path | None = None) -> None:
+    def __init__(self, near: Location) -> None:
+        if not (parent := near if isinstance(near, Path) else None):
+            remove_abandoned()
         self.path = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
         self._lock = locks.Lock(self.path)
 

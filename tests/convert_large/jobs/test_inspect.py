@@ -100,7 +100,7 @@ async def test_page_replaces_only_an_earlier_page(source, troubled, tmp_path):
 
 
 def test_page_for_70b_or_very_many_tensors_stays_small(tmp_path):
-    make = Path(__file__).parents[2] / "scripts/models/make_llama.py"
+    make = Path(__file__).parents[3] / "scripts/models/make_llama.py"
     subprocess.run([sys.executable, make, tmp_path / "70b", "--size", "70b", "--holes"], check=True)
     assert inspect_sync(tmp_path / "70b/model.onnx", values=False).parameters == 70_553_706_496
     many = holding({f"{'<' * 100}{'w' * 100}{i}": np.float32([1e9, 1e-9, i]) for i in range(4000)})

@@ -2,7 +2,10 @@
 
 import asyncio
 import gc
+import platform
 import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -15,6 +18,7 @@ from blockbuster import blockbuster_ctx
 from convert_large import StageError, convert, convert_batch, convert_sync, verify
 from convert_large.pipeline import BufferPool, Pipeline, Span, Stage
 from convert_large.pipeline.running import buffers
+from convert_large.pipeline.stage import Tuning
 from convert_large.stages import Clip, Loader, Split, Writer
 from tests import reference
 from tests.models import holding, save
@@ -113,17 +117,25 @@ async def test_errors_in_a_stream_arrive_as_themselves(source):
             raise KeyError
 
 
-async def test_slow_consumer_holds_the_loader_back(source):
+@pytest.mark.parametrize(
+    ("memory", "most"),
+    # Besides the one that is offered, a chunk for each worker and for each place in two queues.
+    [(100_000, 100_000), ("1GB", (1 + 8 + 1 + 2 * 2) * 16384)],
+    ids=["by memory", "by the queues"],
+)
+async def test_slow_consumer_holds_the_loader_back(memory, most, source):
     reads = []
 
     def listen(event):
         if isinstance(event, Span) and event.activity == "read":
             reads.append(event.nbytes)
 
-    pipeline = Pipeline(small_chunks(source), Clip(), max_memory=100_000, listeners=[listen])
+    pipeline = Pipeline(
+        small_chunks(source), Clip(), max_memory=memory, workers=1, listeners=[listen]
+    )
     async with pipeline.stream() as chunks:
         await asyncio.sleep(0.2)
-        assert 0 < sum(reads) <= 100_000
+        assert 0 < sum(reads) <= most
         total = sum([chunk.nbytes async for chunk in chunks])
     assert total > 1_500_000
 
@@ -173,6 +185,34 @@ async def test_pipelines_share_a_loop_a_budget_and_a_clip(source, tmp_path):
         reference.assert_converted(source, report.model)
 
 
+@pytest.mark.parametrize("in_turn", [True, False])
+async def test_streams_on_one_pool_never_wait_for_each_other(in_turn, source, out):
+    pool = BufferPool("64KiB")
+    first, second = (Pipeline(small_chunks(source), max_memory=pool) for _ in range(2))
+    async with asyncio.timeout(20), first.stream() as early:
+        await asyncio.sleep(0.05)  # It takes every buffer meanwhile.
+        await Pipeline(small_chunks(source), Split(), Writer(out), max_memory=pool).run()
+        async with second.stream() as late:
+            sizes = [(await anext(early)).nbytes if in_turn else c.nbytes async for c in late]
+    assert sum(sizes) == 1_506_020
+
+
+def test_library_leaves_mallocs_settings_alone(source, out):
+    """glibc maps large blocks apart until it has seen one freed, and then keeps them."""
+    code = """
+import ctypes, sys, numpy as np
+from convert_large import convert_sync
+class Info(ctypes.Structure): _fields_ = [(f"f{i}", ctypes.c_size_t) for i in range(10)]
+(info := ctypes.CDLL(None).mallinfo2).restype = Info
+convert_sync(*sys.argv[1:])
+before, block = info().f4, np.empty(11 * 2**20, np.uint8)
+assert info().f4 - before >= block.size
+"""
+    if platform.libc_ver()[0] != "glibc":
+        pytest.skip("asks glibc")
+    subprocess.run([sys.executable, "-c", code, source, out], check=True)
+
+
 async def test_blocking_twin_works_inside_a_running_loop_and_is_silent(source, out, capfd):
     handlers = []
 
@@ -209,7 +249,7 @@ async def test_event_loop_is_never_blocked(source, tmp_path):
     ("count", "takes_turns", "overlaps"),
     [(700, True, False), (700, False, True), (3, True, True)],
 )
-async def test_crowded_batches_take_turns_in_stages_that_agree(
+async def test_groups_of_many_chunks_take_turns_in_stages_that_agree(
     count, takes_turns, overlaps, tmp_path
 ):
     busy, met = threading.Lock(), threading.Event()
@@ -217,16 +257,19 @@ async def test_crowded_batches_take_turns_in_stages_that_agree(
     class Slow(Stage):
         concurrency, borrows = 2, True
 
-        def process_batch(self, chunks):
+        def __init__(self):
+            self._tuning = Tuning(self.process, takes_turns)
+
+        def process(self, chunks):
             if busy.acquire(blocking=False):
                 met.wait(10 if overlaps else 0.05)
                 busy.release()
             else:
                 met.set()
 
-    Slow.takes_turns = takes_turns
+    Slow.__module__ = "convert_large.slow"  # Only built-in stages are tuned.
     arrays = {f"w{i}": np.ones(1000 if count > 3 else 500_000, np.float32) for i in range(count)}
     source = save(holding(arrays), tmp_path / "m.onnx")
-    loader = Loader(source, chunk_size="2800KiB")  # Two batches.
+    loader = Loader(source, chunk_size="2800KiB")  # Two groups.
     await Pipeline(loader, Slow()).run()
     assert met.is_set() == overlaps

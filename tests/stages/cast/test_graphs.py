@@ -228,7 +228,7 @@ async def test_tied_weights_stay_tied(tmp_path, out):
 
 
 async def test_half_options_need_a_dtype(out):
-    with pytest.raises(SettingsError, match="--weights-only needs --dtype"):
+    with pytest.raises(SettingsError, match="`weights_only` needs `dtype`"):
         await convert(two_layers(), out, weights_only=True)
 
 

@@ -1,6 +1,6 @@
 """Tell without reading a finished model that none of its files was touched since the commit.
 
-Times alone cannot, as copying keeps or renews them in any order. So the manifest carries a hash of
+Times alone cannot, as copying keeps or renews them in any order. So the manifest has a hash of
 all the files' inodes, sizes and times in an extended attribute, which leaves its bytes the same.
 Where there are no such attributes, the files are read.
 """

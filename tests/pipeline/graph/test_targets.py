@@ -3,11 +3,9 @@ import sys
 
 import onnx
 import pytest
-from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from convert_large import SettingsError, convert
 from convert_large.pipeline import Pipeline
-from convert_large.pipeline.graph.signatures import ONNXRUNTIME_OPERATORS
 from convert_large.pipeline.graph.targets import Target
 from convert_large.stages import Cast, Loader
 from tests import half, reference
@@ -89,17 +87,3 @@ async def test_target_is_asked_once_for_each_operator():
     await Pipeline(Loader(layered(layers=20, width=8)), Cast(target=Counting())).dry_run()
     assert "Gemm" in asked
     assert len(asked) == len(set(asked))
-
-
-def test_table_of_fused_operators_agrees_with_onnxruntimes_schemas():
-    schemas = {(s.domain, s.name): s for s in get_all_operator_schema() if s.since_version == 1}
-    for key, (inputs, outputs, takes_bf16) in ONNXRUNTIME_OPERATORS.items():
-        schema = schemas[key]
-        for letters, slots in ((inputs, schema.inputs), (outputs, schema.outputs)):
-            for letter, slot in zip(letters, slots, strict=True):
-                kinds = {
-                    "T": "tensor(float16)" in slot.types,
-                    "-": "tensor(float)" not in slot.types,
-                }
-                assert kinds.get(letter, not any(kinds.values())), (key, slot.name)
-                assert letter != "T" or takes_bf16 == ("tensor(bfloat16)" in slot.types), key

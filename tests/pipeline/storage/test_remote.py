@@ -1,16 +1,14 @@
-"""URLs and clusters, against real servers and processes on loopback."""
+"""URLs, against real servers on loopback."""
 
 import json
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-import uuid
 from email.utils import formatdate
 from types import SimpleNamespace
 from urllib.parse import unquote
@@ -18,7 +16,6 @@ from urllib.parse import unquote
 import numpy as np
 import onnx
 import pytest
-from distributed import Client, LocalCluster
 
 from convert_large import (
     ModelError,
@@ -32,26 +29,18 @@ from convert_large import (
 )
 from convert_large.cli import arguments, commands
 from convert_large.pipeline import Map, Pipeline
-from convert_large.pipeline.running.cluster import Cluster
 from convert_large.pipeline.storage import locate, remote, requests
 from convert_large.stages import Clip, Loader, Split, Writer
 from tests import processes, reference
 from tests.cases import write_case
 from tests.cases.building import relocate
 from tests.models import contents, layered, save
+from tests.pipeline.graph.test_targets import LIMITS
 from tests.servers import S3_ENVIRONMENT, http_server
-from tests.stages.test_targets import LIMITS
 
 # The libraries leave their connection pools to the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHARDS = {"max_shard_size": "600kB"}
-
-
-@pytest.fixture
-def bucket(s3, source):
-    s3.mkdir(name := uuid.uuid4().hex)
-    s3.put(f"{source.parent}/", f"{name}/in", recursive=True)
-    return f"s3://{name}"
 
 
 @pytest.fixture
@@ -152,7 +141,7 @@ def test_next_run_removes_a_killed_runs_shards_but_not_a_live_ones(
 async def test_remote_overwrite_keeps_the_old_model_until_the_commit(s3, bucket, source, out):
     await convert(source, f"{bucket}/out", max_shard_size=2000, size_threshold=10)
     old = objects(s3, f"{bucket}/out")
-    with pytest.raises(OutputError, match="--overwrite"):
+    with pytest.raises(OutputError, match="overwrite=True"):
         await job(source, f"{bucket}/out")
     with pytest.raises(ZeroDivisionError):
         await job(source, f"{bucket}/out", stop="w5", overwrite=True)
@@ -422,88 +411,3 @@ def test_local_path_imports_no_extra_and_a_missing_one_is_named(source, out, mon
         convert_sync("s3://bucket/model.onnx", out)
     with pytest.raises(SettingsError, match="`cluster` extra"):
         convert_sync(source, out, cluster="tcp://127.0.0.1:1")
-
-
-@pytest.fixture(scope="module")
-def client(s3):
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        Client(cluster) as client,
-    ):
-        yield client
-
-
-@pytest.mark.parametrize(
-    "options", [SHARDS, {"dtype": "int4", "compute": "fp16", "max_shard_size": "20kB"}]
-)
-async def test_cluster_gives_the_local_bytes_and_report(options, client, s3, bucket, source, out):
-    expected, files = await convert(source, out, **options), contents(out)
-    out.rename(out.with_name("local"))
-    assert await convert(source, out, cluster=client, **options) == expected
-    assert (contents(out), len(list(out.iterdir()))) == (files, len(files))
-    await convert(f"{bucket}/in/model.onnx", f"{bucket}/out", cluster=client, **options)
-    assert model_files(objects(s3, f"{bucket}/out")) == model_files(files)
-
-
-def test_batch_on_a_cluster_from_the_command_line(client, source, out):
-    other = save(layered(seed=1), source.with_name("other.onnx"))
-    result = processes.run(
-        "batch", ".", out, "--cluster", client.scheduler.address, cwd=source.parent
-    )
-    assert result.returncode == 0, result.stderr
-    for path in (source, other):
-        reference.assert_converted(path, out / path.name)
-
-
-async def test_killed_worker_costs_only_its_shard(client, source, out, tmp_path):
-    log, ours = tmp_path / "log", os.getpid()
-
-    def deadly(chunk):
-        if chunk.start == 0 and chunk.tensor.name[0] == "w":
-            assert os.getpid() != ours
-            with log.open("a") as file:
-                file.write(chunk.tensor.name)
-            if chunk.tensor.name == "w3" and log.read_text().count("w3") == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-    writer = Writer(out, cluster=Cluster(client))
-    await Pipeline(Loader(source), Map(deadly, identity=1), Clip(), Split("300kB"), writer).run()
-    reference.assert_converted(source, out / "model.onnx")
-    assert log.read_text().count("w3") == 2
-    assert sorted(log.read_text()[1::2]) == list("0123345")
-    assert not (out / ".model.partial").exists()
-
-
-def test_killed_client_costs_only_unfinished_shards(client, source, out):
-    dies = (
-        "import os, sys; from convert_large import convert_sync;"
-        "stop = lambda event: type(event).__name__ == 'Advanced' and os._exit(9);"
-        "_, source, out, address = sys.argv;"
-        "convert_sync(source, out, cluster=address, max_shard_size='300kB', listeners=[stop])"
-    )
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", dies, source, out, client.scheduler.address]
-        ).returncode
-        == 9
-    )
-    report = convert_sync(source, out, cluster=client, max_shard_size="300kB")
-    assert report.effort.bytes_resumed >= 250_000
-    reference.assert_converted(source, report.model)
-
-
-async def test_task_that_runs_twice_does_no_harm_and_carries_no_weights(client, source, out):
-    sizes = []
-
-    class Twice:
-        def submit(self, function, task, *arguments, key, **options):
-            sizes.append(len(task))
-            client.submit(function, task, *arguments, key=f"{key}-again").result()
-            return client.submit(function, task, *arguments, key=key, **options)
-
-    reference.assert_converted(
-        source, (await convert(source, out, cluster=Twice(), **SHARDS)).model
-    )
-    assert len(sizes) == 3
-    assert max(sizes) < 10_000
