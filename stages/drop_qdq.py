@@ -36,7 +36,7 @@ class DropQDQ(Stage):
         self.identity = {"target": target_name(target), **self._keep.identity}
 
     def plan(self, plan: Plan) -> None:
-        graph = TypedGraph(inlined(plan.model, self._keep.ops))
+        graph = TypedGraph(inlined(plan.model, self._keep.ops), plan.walk)
         pairs = _Pairs(plan, graph, self._target, self._keep)
         found = {
             quantize: chain

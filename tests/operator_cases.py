@@ -22,6 +22,7 @@ CANNOT_RUN = (
     "NOT_IMPLEMENTED|No corresponding Numpy type|is not a registered function|not supported"
     "|Unsupported pooling|not defined for empty set|configure locales|'Range' op should be scalars"
     "|inconsistent total_sequence_length"
+    r"|bfloat16\).* in node \(\) is invalid"  # In its own expansion of a function.
 )
 NEWEST_OPSET = 28  # That onnxruntime loads.
 

@@ -110,7 +110,7 @@ _row("Scatter ScatterND ScatterElements", fills=[0, 2])
 _row("OneHot", shapes=[0, 1], exact=ALL, fills=[2])
 _row("Resize", shapes=REST, formula=REST, exact=[1, 2], integer_bits=8, webnn="resample2d")
 _row("Upsample", shapes=REST, formula=REST, exact=[1])
-_row("GridSample RoiAlign MaxRoiPool", exact=[1, 2])
+_row("GridSample RoiAlign MaxRoiPool", exact=[1])
 _row("SplitToSequence Col2Im CenterCropPad Unpack", shapes=REST)
 _row("Concat Compress MaxUnpool ReverseSequence TensorScatter")
 

@@ -20,7 +20,6 @@ def reads(node: Node) -> Iterator[str]:
 
 def in_order(scope: Scope) -> list[Node]:
     """Return the scope's nodes sorted, and otherwise in the order that they had."""
-
     waiting_for = [0] * len(scope.nodes)
     readers: dict[Node, list[int]] = defaultdict(list)
     for index, node in enumerate(scope.nodes):

@@ -37,8 +37,10 @@ _CONSTANT_TYPES = {"value_int": TensorProto.INT64, "value_ints": TensorProto.INT
 class TypedGraph:
     """A model's main graph and its subgraphs, sorted and typed. Functions are not looked into."""
 
-    def __init__(self, model: ModelProto) -> None:
-        self.model, self.walk, self.opsets = model, Walk(model), opsets_of(model)
+    def __init__(self, model: ModelProto, walk: Walk | None = None) -> None:
+        """A `walk` of this very model, if there is one, saves the time of another."""
+        self.model, self.opsets = model, opsets_of(model)
+        self.walk = walk if walk and walk.scopes[0].body is model.graph else Walk(model)
         _check_text(self.walk, self.opsets)
         self.main = self.walk.scopes[0]
         self.order: dict[Scope, list[Node]] = {}

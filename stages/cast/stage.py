@@ -75,7 +75,7 @@ class Cast(Stage):
     def plan(self, plan: Plan) -> None:
         settings = self._settings
         target = load_target(self._target)
-        graph = TypedGraph(inlined(plan.model, settings.keep.ops))
+        graph = TypedGraph(inlined(plan.model, settings.keep.ops), plan.walk)
         if graph.opsets.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
             raise SettingsError(
                 f"`dtype` needs opset {_OLDEST_OPSET} or later, not {graph.opsets['']}."
