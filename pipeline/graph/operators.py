@@ -125,7 +125,8 @@ _row("LSTM", "heavy", webnn="lstm")
 _row("RNN DeformConv GroupedMatMul CausalConvWithState LinearAttention", "heavy")
 _row("Attention", "heavy", mask=3)
 _NORM, _ROTARY = "norm bounded sensitive", "add concat gather mul reshape slice split"
-_row("RMSNormalization GroupNormalization InstanceNormalization", _NORM, learned=[1, 2])
+_row("GroupNormalization InstanceNormalization", _NORM, learned=[1, 2])
+_row("RMSNormalization", _NORM, learned=[1])
 _row("LayerNormalization", _NORM, learned=[1, 2], types="TTT TFF bf16")  # Before opset 17.
 _row("SimplifiedLayerNormalization", _NORM, learned=[1], types="TT TF bf16")
 _row("LpNormalization MeanVarianceNormalization", _NORM)

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Export real models to ONNX, for the checks on real models: `export_models.py FOLDER [NAME...]`.
 
-Needs torch, transformers, onnxscript, onnxruntime and scikit-image, which the project itself does
-not. Each model gets `FOLDER/NAME/model.onnx` and inputs as `*.npz`; text comes in padded batches.
+Needs torch, transformers, diffusers, onnxscript, onnxruntime and scikit-image. Each model gets
+`FOLDER/NAME/model.onnx` and inputs as `*.npz`; text comes in padded batches.
 """
 
 import argparse
@@ -209,6 +209,19 @@ def wav2vec2(folder, name="facebook/wav2vec2-base-960h"):
     plain_model(folder, transformers.AutoModelForCTC.from_pretrained(name), inputs, "logits")
 
 
+def sdxl_vae(folder, *, decoder):
+    import diffusers
+
+    vae = diffusers.AutoencoderKL.from_pretrained("stabilityai/sdxl-vae")
+    images = pictures(4)["pixel_values"][:2] * 0.45 - 0.1  # From -1 to 1.
+    if decoder:
+        module = torch.nn.Sequential(vae.post_quant_conv, vae.decoder)
+        inputs = {"latents": vae.encode(images).latent_dist.mode()}
+    else:
+        module, inputs = torch.nn.Sequential(vae.encoder, vae.quant_conv), {"images": images}
+    export(module, inputs, folder, "sample" if decoder else "moments", dynamo=False, axes=["batch"])
+
+
 MODELS = {
     "smol-dynamo": partial(smol, dynamo=True),
     "smol-torchscript": partial(smol, dynamo=False),
@@ -222,6 +235,8 @@ MODELS = {
     "whisper-encoder": whisper,
     "wav2vec2": wav2vec2,
     "minilm-int8": minilm_int8,
+    "sdxl-vae-encoder": partial(sdxl_vae, decoder=False),
+    "sdxl-vae-decoder": partial(sdxl_vae, decoder=True),
 }
 
 
