@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,12 +18,14 @@ from convert_large.pipeline.graph.replacing import Replacement, replace_constant
 from convert_large.pipeline.graph.uses import mark_uses
 from convert_large.pipeline.graph.walk import Walk
 from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.numbers.casts import widened
 from convert_large.pipeline.numbers.sizes import KIB, MIB
 from convert_large.pipeline.report import Finding
 from convert_large.pipeline.tensor import Derivation, Part, Tensor
 
 CHUNK_SIZE = 8 * MIB
 MAX_READ_SIZE = 64 * KIB
+_SAMPLED_AT_ONCE = 2**20  # Values.
 _HANDLE = "convert_large.handle"
 
 
@@ -45,7 +47,7 @@ class Plan:
         """Things that the user should know, which do not stop the conversion."""
         self.findings: list[Finding] = []
         """What planning alone has to report, such as tensors that a stage skips."""
-        self.fetch: Callable[[Tensor], dtypes.Array] | None = None
+        self.fetch: Callable[[list[tuple[Tensor, range]]], list[dtypes.Array]] | None = None
         self.walk = Walk(self.model)
         """The index from which `tensors` were found. It is dropped once the plan is made."""
         self._handles: list[tuple[Tensor, Part | None, int]] = []
@@ -83,11 +85,18 @@ class Plan:
             raise StageError(
                 f"tensor {tensor.name!r} is larger than 64 KiB, so it cannot be read for planning."
             )
-        if type(root.origin) is bytes:
-            return np.frombuffer(root.origin, root.dtype).copy()
-        if self.fetch is None:
-            raise StageError(f"tensor {tensor.name!r} has no values, and there is no source.")
-        return self.fetch(root)
+        return self._read([(root, range(root.size))])[0]
+
+    def sample(self, wanted: Iterable[tuple[Place, range]]) -> Iterator[dtypes.Array]:
+        """During an edit: yield runs of some float constants' values in the source, as float32."""
+        group, room = [], _SAMPLED_AT_ONCE
+        for place, span in wanted:
+            tensor = self.tensor_at(place) or Tensor(place, *place.describe(), place.read() or b"")
+            group.append((tensor.root, span))
+            if (room := room - len(span) - KIB) < 0:
+                yield from map(widened, self._read(group))
+                group, room = [], _SAMPLED_AT_ONCE
+        yield from map(widened, self._read(group))
 
     def tensor_at(self, place: Place) -> Tensor | None:
         """Return the tensor whose values a place is to get, during an edit of the graph."""
@@ -174,6 +183,18 @@ class Plan:
     def end_planning(self) -> None:
         self.fetch, self.walk = None, Walk(ModelProto())
         self.notices[:] = dict.fromkeys(self.notices)  # Stages share options.
+
+    def _read(self, runs: list[tuple[Tensor, range]]) -> list[dtypes.Array]:
+        stored = [run for run in runs if type(run[0].origin) is not bytes]
+        if stored and self.fetch is None:
+            raise StageError(f"tensor {stored[0][0].name!r} has no values, and there is no source.")
+        fetched = iter(self.fetch(stored) if stored and self.fetch else ())
+        return [
+            np.frombuffer(tensor.origin, tensor.dtype)[span.start : span.stop].copy()
+            if type(tensor.origin) is bytes
+            else next(fetched)
+            for tensor, span in runs
+        ]
 
     def _replacement(self, tensor: Tensor) -> Replacement:
         if not tensor.is_operand:

@@ -8,10 +8,20 @@ from convert_large.stages.loader import Loader
 from convert_large.stages.split import Split
 from convert_large.stages.writer import Writer
 
-__all__ = ["Cast", "Clip", "DropQDQ", "Loader", "Quantize", "Split", "Statistics", "Writer"]
+__all__ = [
+    "Cast",
+    "Clip",
+    "DropQDQ",
+    "Loader",
+    "Quantize",
+    "Split",
+    "Statistics",
+    "WidenBF16",
+    "Writer",
+]
 
 if TYPE_CHECKING:
-    from convert_large.stages.cast import Cast
+    from convert_large.stages.cast import Cast, WidenBF16
     from convert_large.stages.drop_qdq import DropQDQ
     from convert_large.stages.quantize import Quantize
     from convert_large.stages.statistics import Statistics
@@ -22,6 +32,7 @@ else:
         "DropQDQ": "drop_qdq",
         "Quantize": "quantize",
         "Statistics": "statistics",
+        "WidenBF16": "cast",
     }
 
     def __getattr__(name: str) -> Any:

@@ -1,6 +1,12 @@
 """The commands' flags. This imports nothing heavy, so that `--help` answers at once."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import (
+    SUPPRESS,
+    ArgumentParser,
+    BooleanOptionalAction,
+    Namespace,
+    RawDescriptionHelpFormatter,
+)
 from collections.abc import Container
 from functools import partial
 from typing import Any, NoReturn
@@ -77,15 +83,28 @@ def _verify(parser: ArgumentParser) -> None:
 
 
 def _compare(parser: ArgumentParser) -> None:
-    parser.description = "Run two models with every value stored in its type, and compare them."
+    parser.description = "Run two models as a GPU and as onnxruntime would, and compare them."
     parser.add_argument("source", metavar="SOURCE")
     parser.add_argument("converted", metavar="CONVERTED")
     flag = partial(parser.add_argument, default=SUPPRESS)
-    flag("--inputs", metavar="NPZ", help="arrays by input name (default: made up from --seed)")
+    flag(
+        "--inputs", metavar="FILE", help="text, or an .npz of arrays (default: made up from --seed)"
+    )
+    flag("--tokenizer", metavar="FILE", help="for text (default: tokenizer.json beside the model)")
     flag("--seed", metavar="N", type=int)
     flag("--logits", metavar="PATTERN", action="append", help="such outputs (default: *logits*)")
-    flag("--min-cosine", metavar="X", type=float, help="fail below this (default: 0.999)")
-    flag("--max-kl", metavar="X", type=float, help="fail above this, for logits (default: 0.02)")
+    flag("--min-cosine", metavar="X", type=float, help="fail below this (default: by the type)")
+    flag(
+        "--max-kl",
+        metavar="X",
+        type=float,
+        help="fail above this, for logits (default: by the type)",
+    )
+    flag(
+        "--whole",
+        action=BooleanOptionalAction,
+        help="also run a default session (default: up to 2 GiB)",
+    )
 
 
 def _inspect(parser: ArgumentParser) -> None:

@@ -65,8 +65,9 @@ def _verify(arguments: Namespace) -> int:
 def _compare(arguments: Namespace) -> int:
     from convert_large.jobs.compare import compare_sync
 
-    names = ("source", "converted", "inputs", "seed", "logits", "min_cosine", "max_kl")
-    job = partial(compare_sync, **{k: v for k, v in vars(arguments).items() if k in names})
+    names = ("source", "converted", "inputs", "tokenizer", "seed", "logits")
+    limits = ("min_cosine", "max_kl", "whole")
+    job = partial(compare_sync, **{k: v for k, v in vars(arguments).items() if k in names + limits})
     return _run(job, summary.show_comparison, arguments, lambda result: list(result.failures))
 
 

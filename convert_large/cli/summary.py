@@ -14,6 +14,7 @@ from convert_large.pipeline.numbers.sizes import format_size
 if TYPE_CHECKING:
     from convert_large.jobs.batch import BatchItem, BatchReport
     from convert_large.jobs.compare import Comparison
+    from convert_large.jobs.compare.metrics import Agreement
     from convert_large.jobs.verify import Verification
 
 _WORST = 5
@@ -26,6 +27,16 @@ _COLUMNS: dict[str, tuple[str, Callable[[Finding], str]]] = {
     ">Error": ("error", lambda finding: f"{finding.error:.2%}"),
     "Role": ("role", lambda finding: finding.role),
     "Because of": ("reason", lambda finding: as_flags(finding.reason)),
+}
+_MEASURES: dict[str, Callable[[Agreement], str]] = {
+    "Output": lambda o: o.name,
+    ">Cosine": lambda o: f"{o.cosine:.6f}",
+    ">Largest error": lambda o: f"{o.largest_error:.3g}",
+    ">Not finite": lambda o: f"{o.non_finite:,}" if o.non_finite else "",
+    ">Wrong": lambda o: "" if o.wrong is None else f"{o.wrong:.1%}",
+    ">Top-1": lambda o: "" if o.top1 is None else f"{o.top1:.1%}",
+    ">KL": lambda o: "" if o.kl_divergence is None else f"{o.kl_divergence:.2g}",
+    ">Perplexity": lambda o: " to ".join(f"{p:.2f}" if p else "none" for p in o.perplexity or ()),
 }
 
 
@@ -140,24 +151,29 @@ def show_verification(console: Console, result: Verification) -> None:
 
 
 def show_comparison(console: Console, result: Comparison) -> None:
-    rows = [
-        (
-            output.name,
-            f"{output.cosine:.6f}",
-            f"{output.largest_error:.3g}",
-            "" if output.top1 is None else f"{output.top1:.1%}",
-            "" if output.kl_divergence is None else f"{output.kl_divergence:.2g}",
+    outputs = sorted(result.outputs, key=lambda output: output.importance())
+    answers = [output for output in outputs if not output.is_cache] or outputs
+    columns = {title: cell for title, cell in _MEASURES.items() if any(map(cell, answers[:_WORST]))}
+    rows = [[cell(output) for cell in columns.values()] for output in answers]
+    if rows:
+        table(console, list(columns), rows, _WORST)
+    if caches := outputs[len(answers) :]:
+        say(
+            console,
+            (
+                f"  and {count(len(caches), 'cache')}, with cosines from {caches[0].cosine:.6f}",
+                "dim",
+            ),
         )
-        for output in sorted(result.outputs, key=lambda o: (o.top1 is None, o.cosine))
-    ]
-    table(console, ("Output", ">Cosine", ">Largest error", ">Top-1", ">KL"), rows)
+    for notice in result.notices:
+        say(console, ("note: ", "yellow"), as_flags(notice))
     inputs = (
         "made-up inputs; real ones (--inputs) prove more"
         if result.made_up_inputs
         else "these inputs"
     )
     verdict = ("The models agree", "bold green") if result.ok else ("The models differ", "bold red")
-    say(console, verdict, f" on {inputs}.")
+    say(console, verdict, f", by the limits for {result.dtype}, on {inputs}.")
 
 
 def damage_messages(result: Verification) -> list[str]:

@@ -13,7 +13,7 @@ from convert_large.jobs.options import OPTIONS
 from convert_large.jobs.printable import printable
 
 MAX_ROWS = 20
-_KEYWORDS = {*OPTIONS, "inputs", "seed", "min_cosine", "max_kl", "html"}
+_KEYWORDS = {*OPTIONS, "inputs", "tokenizer", "seed", "whole", "min_cosine", "max_kl", "html"}
 
 
 def plain(text: object, style: str = "") -> Text:

@@ -10,6 +10,7 @@ from convert_large.pipeline.events import Listener
 from convert_large.pipeline.execution.inputs import Inputs, digest_of, feeds_for, load_inputs
 from convert_large.pipeline.execution.interpreter import run_model
 from convert_large.pipeline.execution.lazy_model import LazyModel
+from convert_large.pipeline.execution.made_up import completed
 from convert_large.pipeline.execution.peaks import Peaks
 from convert_large.pipeline.running.threads import run_stoppable
 from convert_large.pipeline.storage import Location
@@ -22,7 +23,7 @@ async def calibrate(loader: Loader, inputs: Inputs, listeners: Iterable[Listener
 
     def work(emit: Callable[..., None]) -> Peaks:
         arrays, model = load_inputs(inputs), LazyModel(loader)
-        peaks = Peaks(digest_of(arrays))
+        peaks, arrays = Peaks(digest_of(arrays)), completed(model.graph, arrays)
         for name, array in feeds_for(model.graph, arrays).items():
             if array.dtype.kind == "f":
                 peaks.note(name, array)

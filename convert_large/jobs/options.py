@@ -47,6 +47,8 @@ class Options(TypedDict, total=False):
         None, _INTEGERS, "values for each scale (default: 32)", "N", type=int)]
     symmetric: Annotated[bool, Option(False, _INTEGERS, "store no zero points")]
     uniform_bits: Annotated[bool, Option(False, _INTEGERS, "give sensitive matrices no extra bits")]
+    round_activations: Annotated[bool, Option(
+        True, _INTEGERS, "let no product round its input to 8 bits; exact, but slower")]
     drop_qdq: Annotated[bool, Option(False, _INTEGERS, "in an int8 model, move values as integers")]
     split: Annotated[bool, Option(True, _FILES, "write one self-contained file, of at most 2 GiB")]
     max_shard_size: Annotated[Size, Option(

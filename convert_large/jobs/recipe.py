@@ -41,11 +41,14 @@ def _value_stages(options: Options, peaks: Mapping[str, float] | None) -> Iterat
             **shared,
         )
     if options["dtype"] in INTEGER_TYPES:
+        if not options["compute"]:
+            yield stages.WidenBF16()
         shared |= {} if options["block_size"] is None else {"block_size": options["block_size"]}
         yield stages.Quantize(
             options["dtype"],
             symmetric=options["symmetric"],
             uniform_bits=options["uniform_bits"],
+            round_activations=options["round_activations"],
             **shared,
         )
 
@@ -69,7 +72,7 @@ def _check(options: Options) -> None:
             "needs `dtype` fp16 or bf16, or `compute`",
         ),
         (
-            "compute block_size symmetric uniform_bits",
+            "compute block_size symmetric uniform_bits round_activations",
             dtype in INTEGER_TYPES,
             "needs `dtype` int8 or int4",
         ),
@@ -82,7 +85,8 @@ def _check(options: Options) -> None:
         ),
     ]:
         for name in () if applies else names.split():
-            if given[name] is not False and given[name] not in (OPTIONS[name].default, []):
+            default = OPTIONS[name].default
+            if given[name] not in (default, [], default is True):
                 raise SettingsError(f"`{name}` {problem}.")
 
 

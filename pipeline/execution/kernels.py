@@ -46,12 +46,12 @@ class Kernels:
         feeds = {}
         for name, value, kind in zip(node.input, inputs, input_types, strict=True):
             value = value if as_is else widen(value)
-            if (
-                isinstance(value, np.ndarray)
-                and value.dtype.isbuiltin != 1
-                and value.dtype.kind != "U"
+            # Types that numpy itself lacks cannot be fed, but can be stored. And MatMulNBits only
+            # rounds its input, as it will for users, if its weights are stored.
+            if isinstance(value, np.ndarray) and (
+                (value.dtype.isbuiltin != 1 and value.dtype.kind != "U")
+                or (proto.op_type == "MatMulNBits" and name != node.input[0])
             ):
-                # Types that numpy itself lacks cannot be fed, but can be stored.
                 graph.initializer.append(dtypes.to_proto(value, name))
             elif name:
                 graph.input.append(helper.make_value_info(name, _type_of(value, kind)))

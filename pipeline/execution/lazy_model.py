@@ -30,6 +30,7 @@ class LazyModel:
             plan.model = inlined(plan.model)
         self.graph = TypedGraph(plan.model)
         self._tensors = {id(tensor.place.proto): tensor for tensor in plan.tensors}
+        self.nbytes = sum(tensor.nbytes for tensor in plan.tensors)
 
     def constant(self, value: Value) -> Array:
         place, (scope, name) = self.graph.constants[value], value

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from convert_large.pipeline.graph.operators import Operator
-from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT, FLOAT16, Signature
+from convert_large.pipeline.graph.operators import Operator, Slots
+from convert_large.pipeline.graph.signatures import FLOATS, Signature
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.graph.walk import Node, Scope, Value
 
-FLOATS = (FLOAT, FLOAT16, BFLOAT16)
 BRANCH, CARRY = "<branch>", "<carry>"
 
 Use = tuple[Node | Scope, int]
@@ -47,7 +46,17 @@ class Step:
     """Whether its types must stay: it is unknown, quantizes, or handles sequences."""
     heavy: bool = False
     weights: list[Value] = field(default_factory=list)
-    """The constant matrices that a heavy step reads."""
+    """The constant matrices that a heavy step reads or, if those are packed, their scales."""
+
+    @property
+    def squares(self) -> bool:
+        is_product = self.op == "Mul" and len(self.inputs) == 2
+        return self.inputs[0].value == self.inputs[1].value if is_product else self.op == "Pow"
+
+    @property
+    def exact_slots(self) -> Slots:
+        makes_integers = self.op in ("Cast", "CastLike") and not self.outputs
+        return (0,) if makes_integers else self.facts.exact
 
 
 class Flow:
@@ -161,11 +170,11 @@ class Flow:
         step.heavy = step.facts.heavy or reads_table
         if step.heavy:
             constants = (self.constant_behind.get(operand.value) for operand in step.inputs)
-            step.weights = [value for value in constants if value and self._is_matrix(value)]
+            step.weights = [v for v in constants if v and (step.facts.packed or self.is_matrix(v))]
         elif first and first in self.constant_behind and step.facts.moves:
             self.constant_behind.update(dict.fromkeys(step.outputs, self.constant_behind[first]))
 
-    def _is_matrix(self, value: Value) -> bool:
+    def is_matrix(self, value: Value) -> bool:
         return sum(size > 1 for size in self.graph.shapes[value]) > 1
 
     def _link(self, node: Node) -> None:
@@ -218,6 +227,14 @@ class Flow:
             self.maker.update(dict.fromkeys(step.outputs, step))
             for operand in step.inputs:
                 self.readers[operand.value].append(step)
+
+
+def is_light(step: Step) -> bool:
+    return not step.heavy
+
+
+def inputs_of(steps: Iterable[Step]) -> list[Value]:
+    return [operand.value for step in steps for operand in step.inputs]
 
 
 def outputs_of(steps: Iterable[Step]) -> list[Value]:

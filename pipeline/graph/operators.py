@@ -23,6 +23,8 @@ class Operator:
     convolution: bool = False
     heavy: bool = False
     """Where the weights and the work are. Products and convolutions are."""
+    packed: bool = False
+    """Its weights are integers already, and its float constants their scales."""
     sums: bool = False
     arithmetic: bool = False
     """A constant that is combined with it stays part of a formula."""
@@ -57,6 +59,10 @@ class Operator:
     """Others through which a mask stays a mask."""
     learned: Slots = ()
     """Those at which a constant is a learned weight. For a heavy operator, all but the mask."""
+    ranks: Slots = ()
+    """Those of which it picks the best."""
+    caches: tuple[tuple[int, int], ...] = ()
+    """Each input that holds past keys or values, with the output that it is updated into."""
     mask: int | None = None
     """The input that fused attention adds to its scores."""
     integer_bits: int = 0
@@ -65,7 +71,8 @@ class Operator:
     """What onnxruntime-web builds for it, where that is not its own name in camelCase."""
     types: str = ""
     """For onnxruntime's own, so that no result depends on whether that is installed: the inputs,
-    the outputs, and "bf16" if allowed. T is the float type, F float32, and - any other."""
+    the outputs, and "bf16" if allowed. T is the float type, unless the slot holds integers;
+    F is float32, and - any other."""
 
 
 TABLE: dict[tuple[str, str], Operator] = {}
@@ -123,7 +130,7 @@ _row("ConvTranspose", "convolution", webnn="convTranspose2d")
 _row("GRU", "heavy", webnn="gru")
 _row("LSTM", "heavy", webnn="lstm")
 _row("RNN DeformConv GroupedMatMul CausalConvWithState LinearAttention", "heavy")
-_row("Attention", "heavy", mask=3)
+_row("Attention", "heavy", mask=3, caches=((4, 1), (5, 2)))
 _NORM, _ROTARY = "norm bounded sensitive", "add concat gather mul reshape slice split"
 _row("GroupNormalization InstanceNormalization", _NORM, learned=[1, 2])
 _row("RMSNormalization", _NORM, learned=[1])
@@ -164,7 +171,7 @@ _row("Equal Less LessOrEqual Greater GreaterOrEqual", "compares")
 # Reductions
 _row("Softmax", "softmax bounded sensitive")
 _row("LogSoftmax", "softmax sensitive")
-_row("Hardmax", "softmax")
+_row("Hardmax", "softmax", ranks=[0])
 _row("SoftmaxCrossEntropyLoss", "softmax unbounded")
 _row("ReduceLogSumExp", "softmax unbounded", shapes=REST)
 _row("ReduceLogSum", "unbounded sensitive", shapes=REST)
@@ -175,10 +182,11 @@ _row("MaxPool", "selects contest", integer_bits=8, webnn="maxPool2d")
 _row("GlobalMaxPool", "selects contest", webnn="maxPool2d")
 _row("AveragePool GlobalAveragePool", "unbounded", webnn="averagePool2d")
 _row("LpPool GlobalLpPool", "unbounded", webnn="l2Pool2d")
-_row("TopK", "contest", shapes=REST)
-_row("ArgMax", "contest")
+_row("TopK", "contest", shapes=REST, ranks=[0])
+_row("ArgMax", "contest", ranks=[0])
+_row("ArgMin", ranks=[0])
 _row("NonMaxSuppression", exact=ALL)
-_row("ArgMin NonZero Unique IsInf IsNaN")
+_row("NonZero Unique IsInf IsNaN")
 
 # Making values, control flow, and what holds no floats
 _row("Shape Size", ignored=[0])
@@ -204,20 +212,25 @@ _fused("""QGemm QLinearAdd QLinearMul QLinearAveragePool QLinearConcat QLinearGl
     QEmbedLayerNormalization QOrderedLayerNormalization QOrderedMatMul QOrderedLongformerAttention
     """, formula=ALL)  # fmt: skip
 _fused("QuantizeWithOrder DequantizeWithOrder", formula=[1])
-_fused("MatMulNBits GatherBlockQuantized MatMulIntegerToFloat", formula=[2, 3])
+_fused("MatMulNBits", "product packed", formula=[2, 3], types="T-TT-T T bf16")
+_fused("GatherBlockQuantized", "heavy looks_up packed", formula=[2, 3], types="--T- T bf16")
+_fused("MatMulIntegerToFloat", formula=[2, 3])
 _fused("DynamicQuantizeMatMul MatMulBnb4", formula=[2])
 _fused("QAttention", formula=[3, 4])
 _fused("DynamicQuantizeLSTM", formula=[8, 10])
 _fused("GemmFloat8", formula=[3, 4, 5])
-_fused("QMoE", formula=[3, 6, 9])
+_fused("QMoE", formula=[3, 6, 9], ranks=[1])
 _fused("MatMulFpQ4", shapes=[2])
 
 # onnxruntime's fused operators
-_ATTENTION, _SKIP = "add concat div matmul reshape softmax transpose", "sums unbounded sensitive"
-_fused("Attention", "heavy", mask=5, types="TTT-TT- TT bf16")
-_fused("MultiHeadAttention", "heavy", mask=5, types="TTTT-TTT-- TTTT bf16", webnn=_ATTENTION)
+_ATTENTION, _SKIP = "add concat div matmul reshape softmax transpose", "norm sums sensitive"
+_fused("Attention", "heavy", mask=5, caches=((4, 1),), types="TTT-TT- TT bf16")
 _fused(
-    "GroupQueryAttention", "heavy", mask=10, shapes=[6], formula=[12, 13],
+    "MultiHeadAttention", "heavy", mask=5, caches=((6, 1), (7, 2)),
+    types="TTTT-TTT-- TTTT bf16", webnn=_ATTENTION,
+)  # fmt: skip
+_fused(
+    "GroupQueryAttention", "heavy", mask=10, shapes=[6], formula=[12, 13], caches=((3, 1), (4, 2)),
     types="TTTTT--TT-TTFFTT- TTTT bf16", webnn=f"{_ATTENTION} expand scatterND where",
 )  # fmt: skip
 _fused("PackedAttention DecoderMaskedSelfAttention", mask=5)
@@ -229,8 +242,8 @@ _fused("NhwcConv", "convolution", types="TTT T")
 _fused("FusedConv", "heavy", types="TTTT T")
 _fused("FusedGemm", "heavy", types="TTT T")
 _fused("GemmFastGelu", "heavy", types="TTT T bf16")
-_fused("MoE", "heavy", types="TTTTTTTT T bf16")
-_fused("EmbedLayerNormalization", "heavy safe_extras", types="--TTTTT-- T-T")
+_fused("MoE", "heavy", ranks=[1], types="TTTTTTTT T bf16")
+_fused("EmbedLayerNormalization", "heavy norm safe_extras", types="--TTTTT-- T-T")
 _fused("SkipLayerNormalization", _SKIP, learned=[2, 3, 4], types="TTTTT TFFT bf16")
 _fused("SkipSimplifiedLayerNormalization", _SKIP, learned=[2, 3], types="TTTT TFFT bf16")
 _fused("RotaryEmbedding", types="T-TT T bf16", webnn=_ROTARY)

@@ -12,6 +12,7 @@ from convert_large.pipeline.graph.operators import TABLE, UNKNOWN
 from convert_large.pipeline.graph.walk import Node
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
+FLOATS = (FLOAT, FLOAT16, BFLOAT16)
 BLOCKED_OPSET = 21  # Where DequantizeLinear gained blocks and 4 bits.
 
 
@@ -66,7 +67,7 @@ def signature(domain: str, op: str, opset: int) -> Signature | None:
     if types := TABLE.get((domain, op), UNKNOWN).types.split():
         sides, takes_bf16 = types[:2], "bf16" in types
         inputs, outputs = (tuple(slot.strip("-") for slot in f"{side}-") for side in sides)
-        floats = (FLOAT, FLOAT16, BFLOAT16) if takes_bf16 else (FLOAT, FLOAT16)
+        floats = FLOATS if takes_bf16 else (FLOAT, FLOAT16)
         allowed = {"T": frozenset(map(type_name, floats)), "F": frozenset([type_name(FLOAT)])}
         return Signature(domain, op, opset, inputs, outputs, allowed)
     return None

@@ -24,7 +24,13 @@ from onnx import (
 from convert_large.pipeline.errors import ModelError
 from convert_large.pipeline.graph.order import in_order
 from convert_large.pipeline.graph.place import Place
-from convert_large.pipeline.graph.signatures import Signature, opsets_of, signature_of, type_name
+from convert_large.pipeline.graph.signatures import (
+    FLOATS,
+    Signature,
+    opsets_of,
+    signature_of,
+    type_name,
+)
 from convert_large.pipeline.graph.walk import Node, Scope, Value, Walk
 
 Type = int | bytes
@@ -100,12 +106,18 @@ class TypedGraph:
             kinds = [_CONSTANT_TYPES.get(a.name) for a in node.proto.attribute if signature]
             return [*kinds, *unknown][: len(unknown)]
         bound = {signature.input(slot): kind for slot, kind in enumerate(inputs) if kind}
+        if not signature.schema:
+            floats = (slot for slot, kind in enumerate(inputs) if kind in FLOATS)
+            bound = {signature.input(slot): inputs[slot] or 0 for slot in floats}
         bound.pop("", None)
         for slot, value in enumerate(values):
             # An unknown operator's result has the type of what it is combined with.
             if value[1] and not inputs[slot] and signature.input(slot) in bound:
                 self.types[value] = inputs[slot] = bound[signature.input(slot)]
         outputs = [_resolve(signature, signature.output(i), bound) for i in range(len(unknown))]
+        for past, present in node.facts.caches:  # It may be quantized.
+            if present < len(outputs) and past < len(inputs):
+                outputs[present] = inputs[past] or outputs[present]
         if all(outputs):
             return outputs
         asked = self._ask_onnx(node, signature, inputs)

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from time import perf_counter
 
 import anyio
@@ -17,7 +18,7 @@ from convert_large.pipeline.errors import SettingsError, StageError
 from convert_large.pipeline.events import Ended, Listener, Notice, Started
 from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.numbers.memory import aligned_buffer
-from convert_large.pipeline.numbers.sizes import PAGE
+from convert_large.pipeline.numbers.sizes import PAGE, round_up
 from convert_large.pipeline.plan import Plan
 from convert_large.pipeline.report import Effort, Finding, Report, merge_findings
 from convert_large.pipeline.run import Run
@@ -27,7 +28,7 @@ from convert_large.pipeline.running.output import Done, Job, Output, Status
 from convert_large.pipeline.running.runner import Runner
 from convert_large.pipeline.running.schedule import ChunkKey, Schedule
 from convert_large.pipeline.running.steps import Step, steps_of
-from convert_large.pipeline.running.threads import Threads, run_stoppable
+from convert_large.pipeline.running.threads import Threads, run_stoppable, task_group
 from convert_large.pipeline.stage import Phase, Stage
 from convert_large.pipeline.tensor import Tensor
 
@@ -100,13 +101,22 @@ class Conversion:
     async def _plan(self, plan: Plan) -> None:
         loop, source = asyncio.get_running_loop(), self._steps[0]
 
-        async def fetch(tensor: Tensor) -> dtypes.Array:
+        async def fetch(runs: list[tuple[Tensor, range]]) -> list[dtypes.Array]:
             await self._start(source)
-            chunk = Chunk(tensor, 0, tensor.size, aligned_buffer(tensor.nbytes + 2 * PAGE))
-            await process(source, [chunk], self._threads)
-            return chunk.values.copy()
+            sizes = [round_up(dtypes.byte_count(t.data_type, len(r)), PAGE) + PAGE for t, r in runs]
+            memory, ends = aligned_buffer(sum(sizes)), accumulate(sizes)
+            chunks = [
+                Chunk(tensor, span.start, span.stop, memory[end - size : end])
+                for (tensor, span), size, end in zip(runs, sizes, ends, strict=True)
+            ]
+            # Only a network is worth waiting for in parallel.
+            lanes = 1 if source.tuning.takes_turns else source.stage.concurrency or 1
+            async with task_group() as tasks:
+                for lane in range(min(lanes, len(chunks))):
+                    tasks.start_soon(process, source, chunks[lane::lanes], self._threads)
+            return await self._threads.run(lambda: [chunk.values.copy() for chunk in chunks])
 
-        plan.fetch = lambda tensor: asyncio.run_coroutine_threadsafe(fetch(tensor), loop).result()
+        plan.fetch = lambda runs: asyncio.run_coroutine_threadsafe(fetch(runs), loop).result()
         for step in self._steps:
             with step.noting():
                 await self._threads.run(_plan_step, step, plan)

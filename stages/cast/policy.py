@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.graph.editing import USUAL_OPSET, body
-from convert_large.pipeline.graph.flow import BRANCH, CARRY, FLOATS, Flow, Step, Use
+from convert_large.pipeline.graph.flow import BRANCH, CARRY, Step, inputs_of, outputs_of
 from convert_large.pipeline.graph.patterns import Keep, Patterns
 from convert_large.pipeline.graph.signatures import FLOAT, FLOAT16, signature
 from convert_large.pipeline.graph.targets import Target
 from convert_large.pipeline.graph.uses import A_FEW
-from convert_large.pipeline.graph.walk import Node, Value
+from convert_large.pipeline.graph.walk import Value
+from convert_large.pipeline.graph.weights import Weights
 from convert_large.pipeline.numbers.limits import LARGEST
-from convert_large.stages.cast.rules import Misfits, Rules
+from convert_large.stages.cast.new_types import HEADROOM, NewTypes
+from convert_large.stages.cast.rules import Rules
 
-HEADROOM = 16
-"""A product that joins the residual stream computes a result this many times too small."""
 NEAR_LIMIT = 0.5
 
 
@@ -31,39 +31,28 @@ class CastSettings:
     peaks: Mapping[str, float]
 
 
-@dataclass
-class NewTypes:
-    """The new types. Whatever is not listed keeps its own."""
-
-    wanted: dict[Use, int] = field(default_factory=dict)
-    made: dict[Value, int] = field(default_factory=dict)
-    """For nodes' outputs and graphs' inputs."""
-    scaled: dict[Node, list[int]] = field(default_factory=dict)
-    """The nodes that compute with headroom, and their inputs to scale."""
-    stored_half: set[Value] = field(default_factory=set)
-    """Constants to store in the half type, although they are wanted in float32."""
-
-
 class Policy:
-    def __init__(
-        self, flow: Flow, settings: CastSettings, target: Target, misfits: Misfits
-    ) -> None:
-        self._flow, self._settings, self._target = flow, settings, target
-        self._half, self._types = settings.half, flow.graph.types
-        self.typing = NewTypes()
-        self._known_variables: dict[Step, frozenset[str]] = {}
-        self._type_boundary()
-        main = flow.graph.main
-        features: list[Value] = [(main, info.name) for info in body(main).input]
-        features = [v for v in features if v not in flow.constant_behind and not self._is_half(v)]
-        peaks = settings.peaks
-        limit = float(LARGEST[self._half]) * NEAR_LIMIT
-        self._hot = {v for v in self._types if peaks.get(str(v[1]), 0) > limit} if peaks else set()
-        rules = Rules(flow, misfits, features, list(self._hot))
-        self._residual_products = rules.residual_products if self._half == FLOAT16 else set()
+    """Half precision pays in the heavy steps, so a light one gets it only between two of them."""
 
-        self._kept_constants = self._find_kept_constants()
-        willing = [s for s in flow.steps if s not in rules.float32 and self._may_halve(s, limit)]
+    def __init__(self, weights: Weights, settings: CastSettings, target: Target) -> None:
+        self._anatomy = anatomy = weights.anatomy
+        self._flow = flow = anatomy.flow
+        self._settings, self._target = settings, target
+        self._half, self._types = settings.half, flow.graph.types
+        self.typing = NewTypes(flow, self._half)
+        self._type_boundary()
+        peaks, limit = settings.peaks, float(LARGEST[self._half]) * NEAR_LIMIT
+        self._hot = {v for v in self._types if peaks.get(str(v[1]), 0) > limit} if peaks else set()
+        caches = self._find_caches()
+        narrow_inputs = {
+            v for v in anatomy.raw_inputs() if v not in flow.maker and self._is_half(v)
+        }
+        narrow_inputs.update(past for pairs in caches.values() for past, _ in pairs)
+        rules = Rules(weights, self._half, narrow_inputs)
+        self._on_stream = rules.on_stream if self._half == FLOAT16 else set()
+
+        self._kept_constants = self._find_kept_constants() | weights.overridable
+        willing = [s for s in flow.steps if s not in rules.exact and self._may_halve(s, limit)]
         able = set(filter(self._is_supported, willing))
         self.refused = [step for step in willing if step.weights and step not in able]
         for step in flow.steps:
@@ -71,15 +60,78 @@ class Policy:
             makers = (flow.maker.get(o.value) for o in step.inputs if flow.count(o.value) > A_FEW)
             if any(maker and maker not in able for maker in makers):
                 able.discard(step)
-        halved = flow.connected(filter(self._gains, able), able, cut=self._residual_products)
-        if self.refused and not any(step.weights for step in halved):
+        if self.refused and not any(step.weights for step in able):
             raise self._nothing_convertible()
-        if settings.weights_only:
-            self.typing.stored_half = self._weights_read_only_by(halved)
-            halved = set()
+        heavy = [s for s in anatomy.heavy if s in able and not settings.weights_only]
+        heavy = [step for step in heavy if step not in rules.wide]
+        self.caches = [pair for step in heavy for pair in caches.get(step, ())]
+        """The inputs and the outputs' positions of the caches that take the type."""
+        for past, present in self.caches:
+            self.typing.made[past] = self.typing.wanted[flow.graph.main, present] = self._half
+        halved = {*heavy, *([] if settings.weights_only else self._between(heavy, able))}
+        self.typing.stored_half = self._weights_read_only_by(able) - rules.misfits
+        self.spared = {
+            weight: weights.exact.get(step, "values that the type cannot hold")
+            for step in anatomy.layers
+            for weight in step.weights
+            if self._types[weight] == FLOAT and (step in weights.exact or weight in rules.misfits)
+        }
+        """The matrices that stay float32 for their own sake, each with the reason."""
         for step in flow.steps:
-            if not step.frozen:
-                self._assign(step, self._half if step in halved else FLOAT)
+            self.typing.assign(step, self._half if step in halved else FLOAT)
+            if step in halved and step in self._on_stream and not self._has_headroom(step):
+                self.typing.give_headroom(step)
+
+    def _between(self, heavy: list[Step], able: set[Step]) -> set[Step]:
+        """Return the light steps that read only narrow values, and lead to a narrow reader."""
+        flow, anatomy, main = self._flow, self._anatomy, self._flow.graph.main
+        operands = (flow.operand((main, index)) for index in range(len(main.outputs)))
+        outputs = [
+            operand.value
+            for operand in operands
+            if operand and self.typing.wanted.get(operand.use, operand.data_type) == self._half
+        ]
+        # What only moves values into a narrow output rounds nothing more, and spares a cache casts.
+        movers = flow.upstream(
+            outputs, lambda s: s in able and (s.facts.moves or s.op in (BRANCH, "Concat"))
+        )
+        narrow = {*outputs_of(s for s in heavy if s not in self._on_stream), *outputs_of(movers)}
+        narrow.update(v for v in anatomy.raw_inputs() if v not in flow.maker and self._is_half(v))
+        narrow.update(flow.graph.constants)
+        fed = set(movers)
+        for step in anatomy.light:
+            if step in able and narrow.issuperset(inputs_of([step])):
+                fed.add(step)
+                narrow.update(step.outputs)
+        return movers | flow.upstream([*inputs_of(heavy), *outputs], fed.__contains__)
+
+    def _find_caches(self) -> dict[Step, list[tuple[Value, int]]]:
+        """Return the caches that fused attention updates: a Cast would copy them for each token."""
+        flow, main, found = self._flow, self._flow.graph.main, {}
+        positions = {value: index for index, value in enumerate(self._anatomy.outputs)}
+        for step in self._anatomy.heavy:
+            pasts, results = {o.slot: o.value for o in step.inputs}, step.node.outputs
+            pairs = [
+                (pasts[past], (step.node.scope, results[present]))
+                for past, present in step.facts.caches
+                if past in pasts and present < len(results)
+            ]
+            if (
+                pairs
+                and all(
+                    past[0] is main
+                    and past not in flow.maker
+                    and past not in flow.graph.constants
+                    and present in positions
+                    and not self._settings.keep.names.match(
+                        str(past[1]), main.outputs[positions[present]]
+                    )
+                    for past, present in pairs
+                )
+                and all(self._target.takes(role, self._half) for role in ("input", "output"))
+            ):
+                found[step] = [(past, positions[present]) for past, present in pairs]
+        return found
 
     def _type_boundary(self) -> None:
         """Apply `convert_io`."""
@@ -128,41 +180,17 @@ class Policy:
         if any(flow.constant_behind.get(o.value) in self._kept_constants for o in step.inputs):
             return False
         touched = [*step.outputs, *(operand.value for operand in flow.variables(step))]
-        room = limit * HEADROOM if step in self._residual_products else limit
+        room = limit * HEADROOM if step in self._on_stream else limit
         if any(v in self._hot and settings.peaks[str(v[1])] > room for v in touched):
             return False
-        return bool(self._variables(step))
-
-    def _variables(self, step: Step) -> frozenset[str]:
-        """Return the type variables that would change, or none if a result could not follow."""
-        if step not in self._known_variables:
-            assert step.signature
-            fixed = self._fixed_variables(step)
-            inputs = {step.signature.input(operand.slot) for operand in step.inputs} - fixed
-            outputs = {variable for variable, _ in self._results(step)}
-            self._known_variables[step] = frozenset(inputs if outputs <= inputs else ())
-        return self._known_variables[step]
-
-    def _fixed_variables(self, step: Step) -> set[str]:
-        assert step.signature
-        exact, allowed = step.facts.exact, step.signature.allowed
-        slots = {operand.slot: step.signature.input(operand.slot) for operand in step.inputs}
-        return {
-            name for slot, name in slots.items() if slot in exact or len(allowed.get(name, ())) < 2
-        }
-
-    def _results(self, step: Step) -> Iterator[tuple[str, Value]]:
-        assert step.signature
-        for slot, name in enumerate(step.node.outputs):
-            if name and self._types.get(value := (step.node.scope, name)) in FLOATS:
-                yield step.signature.output(slot), value
+        return bool(self.typing.variables(step))
 
     def _is_supported(self, step: Step) -> bool:
         if not step.signature:
             return True
         return self._can_store and (
             self._settings.weights_only
-            or self._target.supports(step.signature, self._variables(step), self._half)
+            or self._target.supports(step.signature, self.typing.variables(step), self._half)
         )
 
     @cached_property
@@ -174,61 +202,16 @@ class Policy:
             and self._target.takes("constant", self._half)
         )
 
-    def _gains(self, step: Step) -> bool:
-        """Whether a step is a reason for half precision. A region without one only adds casts."""
-        flow = self._flow
-        if step.heavy or any(flow.count(operand.value) > A_FEW for operand in step.inputs):
-            return True
-        if any(o.value not in flow.maker and self._is_half(o.value) for o in flow.variables(step)):
-            return True
-        return not self._half_outputs.isdisjoint(step.outputs)
-
-    @cached_property
-    def _half_outputs(self) -> set[Value]:
-        main = self._flow.graph.main
-        operands = (self._flow.operand((main, index)) for index in range(len(main.outputs)))
-        return {
-            operand.value
-            for operand in operands
-            if operand and self.typing.wanted.get(operand.use, operand.data_type) == self._half
-        }
-
     def _weights_read_only_by(self, steps: set[Step]) -> set[Value]:
-        flow = self._flow
-        return {
-            value
-            for value in flow.graph.constants
-            if flow.count(value) > A_FEW and value in flow.readers
-            if steps.issuperset(flow.readers[value])
-        }
-
-    def _assign(self, step: Step, data_type: int) -> None:
-        typing, signature = self.typing, step.signature
-        if not signature:
-            typing.wanted.update((operand.use, data_type) for operand in step.inputs)
-            typing.made.update(dict.fromkeys(step.outputs, data_type))
-            return
-        halved = self._variables(step) if data_type != FLOAT else frozenset()
-        new = {
-            variable: data_type if variable in halved else FLOAT
-            for variable in (signature.input(operand.slot) for operand in step.inputs)
-            if signature.allows(variable, FLOAT)
-        }
-        results = list(self._results(step))
-        if step.facts.retypable:
-            new.update((variable, FLOAT) for variable, _ in results)
-        elif any(variable not in new and self._types[v] != FLOAT for variable, v in results):
-            return  # An attribute decides the result's type, as in RandomNormal.
-        for operand in step.inputs:
-            typing.wanted[operand.use] = new.get(signature.input(operand.slot), operand.data_type)
-        typing.made.update((value, new.get(variable, FLOAT)) for variable, value in results)
-        if halved and step in self._residual_products and not self._has_headroom(step):
-            variables = self._flow.variables(step)
-            if data := [operand.slot for operand in variables if operand.slot < 2][:1]:
-                biases = [o.slot for o in step.inputs if o.slot == 2 and step.op != "Einsum"]
-                typing.scaled[step.node] = data + biases
-                typing.wanted.update(((step.node, slot), FLOAT) for slot in data + biases)
-                typing.made.update(dict.fromkeys(step.outputs, FLOAT))
+        """Return the matrices that only these heavy steps read, perhaps after rearranging them."""
+        flow, static = self._flow, self._anatomy.static
+        others = (
+            s for s in flow.steps if s not in steps or not (s.heavy or static.issuperset(s.outputs))
+        )
+        read = inputs_of(others)
+        read += inputs_of(flow.upstream(read, lambda step: static.issuperset(step.outputs)))
+        weights = {value for step in steps for value in step.weights if flow.count(value) > A_FEW}
+        return weights.difference(read)
 
     def _has_headroom(self, step: Step) -> bool:
         """Whether an earlier conversion scaled this step: only a float32 Mul reads it."""

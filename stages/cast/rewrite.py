@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
+from convert_large.pipeline import Plan
+from convert_large.pipeline.graph.annotations import mend_value_info
 from convert_large.pipeline.graph.editing import Editor, body
-from convert_large.pipeline.graph.flow import FLOATS, Flow, Operand
+from convert_large.pipeline.graph.flow import Operand
 from convert_large.pipeline.graph.place import Place
-from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT, FLOAT16
+from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT, FLOAT16, FLOATS
 from convert_large.pipeline.graph.uses import A_FEW
 from convert_large.pipeline.graph.walk import Node, Scope, Value
-from convert_large.stages.cast.policy import HEADROOM, NewTypes
+from convert_large.pipeline.numbers.dtypes import numpy_dtype
+from convert_large.stages.cast.new_types import HEADROOM, NewTypes
 
 _SUFFIXES: dict[int, str] = {FLOAT: "fp32", FLOAT16: "fp16", BFLOAT16: "bf16"}
 
@@ -23,12 +26,10 @@ _SUFFIXES: dict[int, str] = {FLOAT: "fp32", FLOAT16: "fp16", BFLOAT16: "bf16"}
 class Rewrite:
     """Values keep their names, so that a converted model can be compared with its source."""
 
-    def __init__(
-        self, flow: Flow, typing: NewTypes, half: int, retype: Callable[[Place, int], None]
-    ) -> None:
-        self._flow, self._graph, self._typing = flow, flow.graph, typing
-        self._half, self._retype = half, retype
-        self._editor = Editor(flow.graph)
+    def __init__(self, plan: Plan, typing: NewTypes) -> None:
+        self._plan, self._typing, self._half = plan, typing, typing.half
+        self._flow, self._graph = typing.flow, typing.flow.graph
+        self._editor = Editor(self._graph)
         self._versions: dict[Value, dict[int, str]] = defaultdict(dict)
         """The name of a value in each type that it is made or stored in."""
         self._casts: dict[tuple[Scope, Value, int], str] = {}
@@ -36,7 +37,7 @@ class Rewrite:
         self._output_names: dict[Value, dict[int, str]] = {}
         self._storage = self._choose_storage()
 
-    def changes_anything(self) -> bool:
+    def _changes_anything(self) -> bool:
         types, typing = self._graph.types, self._typing
         return (
             bool(typing.scaled)
@@ -45,7 +46,10 @@ class Rewrite:
             or any(self._wanted(operand) != operand.data_type for operand in self._operands())
         )
 
-    def apply(self) -> None:
+    def apply(self) -> bool:
+        """Say whether there was anything to change."""
+        if not self._changes_anything():
+            return False
         main = self._graph.main
         for operand in self._outputs(main):
             name = main.outputs[operand.slot]
@@ -54,6 +58,12 @@ class Rewrite:
             self._store(value, stored)
         self._rewrite(main)
         self._editor.finish()
+        self._plan.model = self._graph.model
+        mend_value_info(self._graph)
+        return True
+
+    def _retype(self, place: Place, data_type: int) -> None:
+        self._plan.retype(place, numpy_dtype(data_type))
 
     def _wanted(self, operand: Operand) -> int:
         return self._typing.wanted.get(operand.use, operand.data_type)

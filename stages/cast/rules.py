@@ -1,129 +1,82 @@
-"""Which steps must stay float32, found from the graph's structure alone. See docs/half.md."""
+"""Which steps must stay float32, whatever they lie between. See docs/half.md."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-
-from onnx import TensorProto
-
-from convert_large.pipeline.graph.flow import CARRY, Flow, Step, outputs_of
+from convert_large.pipeline.graph.flow import Step, inputs_of, is_light, outputs_of
 from convert_large.pipeline.graph.signatures import FLOAT
-from convert_large.pipeline.graph.uses import A_FEW
 from convert_large.pipeline.graph.walk import Value
+from convert_large.pipeline.graph.weights import Weights
+from convert_large.pipeline.numbers.limits import LARGEST, SMALLEST_NORMAL
 
-_SMALL_INTEGERS = (TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8)
-
-Misfits = Callable[[Value], bool]
-"""Says whether a constant has values that the half type would ruin."""
+_LARGE_BIAS = 16
 
 
 class Rules:
-    def __init__(
-        self, flow: Flow, misfits: Misfits, features: list[Value], hot: list[Value]
-    ) -> None:
-        """`features` are the float inputs that stay wide; `hot` values are known to be large."""
-        self._flow = flow
-        self.float32: set[Step] = set()
-        self._exact()
-        self._without_features()
-        near_sensitive = self._sensitive()
-        self.residual_products = self._find_residual_products(near_sensitive)
-        """The heavy steps whose results join the residual stream."""
-        self._squared_inputs()
-        self._quantized()
+    def __init__(self, weights: Weights, half: int, narrow_inputs: set[Value]) -> None:
+        """The `narrow_inputs` have the half type, and so are known to fit it."""
+        self._weights, self._anatomy, self._flow = weights, weights.anatomy, weights.anatomy.flow
+        self._half = half
+        self.misfits = {value for value in weights.seen if self._is_misfit(value)}
+        """The constants that the type would ruin."""
+        self.exact: set[Step] = set(weights.exact)
+        """The steps that stay float32 with their constants."""
+        self._sensitive()
+        self._constants()
         self._source_upcasts()
-        self._before_first_weights(features)
-        self._wide([*hot, *self._wide_values()])
-        # Last, so that only the constants that are still in question are read.
-        self._wide(list(self._misfit_constants(misfits)))
+        self.on_stream = self._find_layers_on_stream()
+        """In FP16, these compute with headroom."""
+        raw = weights.raw
+        if narrow_inputs:
+            origins = set(weights.origins) - narrow_inputs
+            raw = self._anatomy.spread(origins, lambda s: is_light(s) or s in weights.exact)
+        self.wide = {step for step in self._anatomy.heavy if self._may_overflow(step, raw)}
+        """These compute in float32 too, but their weights may be stored in the type."""
+        self._biased_queries()
 
-    def _exact(self) -> None:
-        """Rules 2 and 5: angles, positions and coordinates, and all that they are computed from."""
+    def _sensitive(self) -> None:
+        """Where errors or values grow, back to the last heavy step."""
         flow, values = self._flow, []
         for step in flow.steps:
-            makes_integers = step.op in ("Cast", "CastLike") and not step.outputs
-            slots = (0,) if makes_integers else step.facts.exact
-            values += [operand.value for operand in step.inputs if operand.slot in slots]
-            if 0 in slots:
-                self.float32.add(step)
-        # A rotary angle is a MatMul of frequencies and positions, which has no weight matrix.
-        self.float32 |= flow.upstream(values, lambda step: not step.weights)
-
-    def _without_features(self) -> None:
-        """Rule 2: whatever depends on neither weights nor features, such as masks."""
-        flow = self._flow
-        sources = [
-            value
-            for value in flow.readers
-            if (
-                flow.count(value) > A_FEW
-                if value in flow.constant_behind
-                else value not in flow.maker
+            divisors = [o.value for o in flow.variables(step) if o.slot] if step.op == "Div" else []
+            exact = [operand.value for operand in step.inputs if operand.slot in step.exact_slots]
+            values += (
+                inputs_of([step]) if step.facts.sensitive or step.squares else divisors + exact
             )
-        ]
-        sources += outputs_of(step for step in flow.steps if step.frozen or step.weights)
-        alive = flow.downstream(sources, lambda step: True)
-        self.float32.update(step for step in flow.steps if step not in alive and not step.weights)
+            grows = (
+                step.facts.unbounded or step.squares or divisors or _accumulates_or_shows_mask(step)
+            )
+            if step.facts.sensitive or grows or 0 in step.exact_slots:
+                self.exact.add(step)
+        self.exact |= flow.upstream(values, is_light)
 
-    def _sensitive(self) -> set[Step]:
-        """Rules 1 and 3: norms, Softmax and divisors, back to the last heavy step."""
-        flow, values = self._flow, []
-        for step in flow.steps:
-            if step.facts.sensitive or self._is_square(step):
-                self.float32.add(step)
-                values += [operand.value for operand in step.inputs]
-            elif self._divides_by_variable(step):
-                values.append(step.inputs[-1].value)
-        leading = flow.upstream(values, _is_light)
-        self.float32 |= leading
-        return leading
+    def _constants(self) -> None:
+        flow, static = self._flow, self._anatomy.static
+        for value, seen in self._weights.seen.items():
+            for step in flow.readers[value]:
+                # Of a large mask or table, one part says nothing about the rest.
+                is_weight = static.issuperset(step.outputs) or (
+                    step.heavy
+                    and not any(o.slot == step.facts.mask and o.value == value for o in step.inputs)
+                )
+                is_bound = step.op in ("Clip", "Min", "Max") and value in self.misfits
+                if (
+                    is_bound
+                    or not (is_weight or seen.is_whole)
+                    or (value in self.misfits and not step.heavy)
+                ):
+                    self.exact.add(step)
+        # Runtimes fuse DequantizeLinear into its reader, unless a Cast comes between.
+        values = outputs_of(step for step in flow.steps if step.op == "DequantizeLinear")
+        values += outputs_of(flow.downstream(values, lambda step: step.facts.moves))
+        self.exact.update(step for step in flow.readers_of(values) if not step.weights)
+        self.exact |= flow.upstream(inputs_of(self.exact), lambda s: static.issuperset(s.outputs))
 
-    def _find_residual_products(self, near_sensitive: set[Step]) -> set[Step]:
-        """Rule 4: the weights' products that are added to another variable, as a skip connection's.
-
-        A convolution counts only if a norm follows. Without one, nothing lets the stream grow.
-        """
-        flow, residual_products = self._flow, set()
-        sums = [s for s in flow.steps if s.facts.sums and len(flow.variables(s)) > 1]
-        # GELU's x + x³ looks like a skip connection.
-        cubes = outputs_of(step for step in flow.steps if step.op == "Pow")
-        polynomials = set(flow.readers_of(outputs_of(flow.downstream(cubes, flow.passes_on))))
-        sums = [step for step in sums if step not in polynomials]
-        normed = [s for s in sums if s in near_sensitive or s.facts.sensitive]
-        for steps, kind in ((sums, "product"), (normed, "convolution")):
-            terms = [operand.value for step in steps for operand in step.inputs]
-            makers = flow.makers_beyond(terms, flow.passes_on)
-            residual_products |= {
-                maker for maker in makers if getattr(maker.facts, kind) and maker.weights
-            }
-        for step in flow.steps:  # A Gemm can add the stream itself.
-            if (
-                step.op == "Gemm"
-                and step.weights
-                and any(o.slot == 2 for o in flow.variables(step))
-            ):
-                residual_products.add(step)
-        # The product of a gated feed-forward layer is as large as what that makes of it.
-        gates = (
-            flow.maker.get(o.value) for step in residual_products for o in flow.variables(step)
-        )
-        self.float32.update(gate for gate in gates if gate and gate.op == "Mul")
-        return residual_products
-
-    def _squared_inputs(self) -> None:
-        """A product with sums of squares, as from a power spectrum to mel bands, overflows."""
-        flow = self._flow
-        squares = outputs_of(
-            step
-            for step in flow.steps
-            if step.op in ("Pow", "ReduceSumSquare") or self._is_square(step)
-            if step.inputs and not self._is_bounded(step.inputs[0].value)
-            if not self._made_by(step.inputs[0].value, ("Add", "ReduceSum"))  # That is a root.
-        )
-        summed = flow.downstream(squares, lambda s: s.op in ("Add", "ReduceSum") or s.facts.moves)
-        for step in flow.readers_of([*squares, *outputs_of(summed)]):
-            if step.heavy and step not in self.residual_products:
-                self.float32.add(step)
+    def _is_misfit(self, value: Value) -> bool:
+        """A finite constant never becomes infinite, nor an epsilon or a small weight zero."""
+        peak, rms, _ = self._weights.seen[value]
+        smallest = SMALLEST_NORMAL[self._half]
+        vanishes = rms < smallest / 16 if self._flow.is_matrix(value) else peak < smallest
+        return bool(peak > LARGEST[self._half] or (peak and vanishes))
 
     def _source_upcasts(self) -> None:
         """Where the source casts up to float32, its author meant it."""
@@ -137,99 +90,62 @@ class Rules:
             for step in filter(is_float32, flow.steps)
             if any(types[operand.value] != FLOAT for operand in flow.variables(step))
         ]
-        self.float32.update(upcast, flow.downstream(outputs_of(upcast), is_float32))
+        self.exact.update(upcast, flow.downstream(outputs_of(upcast), is_float32))
 
-    def _before_first_weights(self, features: list[Value]) -> None:
-        """Raw inputs may have any range until the model has normalised them."""
-        flow = self._flow
-        heavy_inputs = (o.value for step in flow.steps if step.heavy for o in step.inputs)
-        leading = flow.upstream(heavy_inputs, _is_light)
-        self.float32 |= flow.downstream(features, leading.__contains__, _is_unbounded)
+    def _find_layers_on_stream(self) -> set[Step]:
+        """Return those that add to a skip connection, or read the stream with no norm between.
 
-    def _wide_values(self) -> Iterator[Value]:
-        """Yield the values that may not fit, and hold the steps that make them in float32."""
-        flow = self._flow
-        for step in flow.steps:
-            node = step.node
-            from_integers = (
-                step.op in ("Cast", "CastLike")
-                and flow.graph.type_of(node.scope, node.inputs[0]) not in _SMALL_INTEGERS
-            )
-            if step in self.residual_products:
-                yield from step.outputs
-            elif (
-                step.frozen
-                or from_integers
-                or step.op == CARRY
-                or step.facts.unbounded
-                or _accumulates_or_shows_mask(step)
-                or self._is_square(step)
-                or self._divides_by_variable(step)
-                or (step.heavy and step in self.float32)
-            ):
-                self.float32.add(step)
-                yield from step.outputs
-
-    def _misfit_constants(self, misfits: Misfits) -> Iterator[Value]:
-        """Rule 3: a finite constant never becomes infinite, nor an epsilon zero."""
-        flow = self._flow
-        for step in flow.steps:
-            if step.op == "ConstantOfShape":
-                yield from filter(misfits, step.outputs)
-        weights = {value for step in flow.steps for value in step.weights}
-        for value in flow.graph.constants:
-            readers = [step for step in flow.readers.get(value, ()) if not step.weights]
-            is_mask = readers and flow.count(value) <= A_FEW
-            in_question = is_mask or any(step not in self.float32 for step in readers)
-            if in_question and value not in weights and misfits(value):
-                yield value
-
-    def _wide(self, values: list[Value]) -> None:
-        """Keep values in float32 until a step bounds them, or a heavy one needs them."""
-        flow = self._flow
-        reached = flow.downstream(values, _is_light, _is_unbounded)
-        self.float32 |= reached
-        wide = {*values, *outputs_of(filter(_is_unbounded, reached))}
-        # Fused attention adds its mask inside.
-        self.float32.update(
+        A convolution counts only if a norm is near. Without one, nothing lets the stream grow.
+        """
+        flow, anatomy = self._flow, self._anatomy
+        skips = anatomy.skip_connections()
+        writers = {
+            s for s in flow.makers_beyond(inputs_of(skips), flow.passes_on) if s.facts.product
+        }
+        writers |= flow.makers_beyond(inputs_of(anatomy.stream), flow.passes_on)
+        writers.update(  # A Gemm can add the stream itself.
+            s
+            for s in anatomy.layers
+            if s.op == "Gemm" and any(o.slot == 2 for o in flow.variables(s))
+        )
+        readers = flow.readers_of(anatomy.spread(outputs_of(anatomy.stream - anatomy.norms)))
+        layers = {
             step
-            for step in flow.readers_of(wide)
-            if any(o.value in wide and o.slot == step.facts.mask for o in step.inputs)
-        )
+            for step in (*writers, *readers)
+            if step.weights and (step.facts.product or step.facts.convolution)
+        }
+        # The product of a gated feed-forward layer is as large as what that makes of it.
+        gates = (flow.maker.get(value) for step in layers for value in anatomy.variables(step))
+        self.exact.update(gate for gate in gates if gate and gate.op == "Mul")
+        return layers
 
-    def _quantized(self) -> None:
-        """Runtimes fuse DequantizeLinear into its reader, unless a Cast comes between."""
-        flow = self._flow
-        values = outputs_of(step for step in flow.steps if step.op == "DequantizeLinear")
-        values += outputs_of(flow.downstream(values, lambda step: step.facts.moves))
-        self.float32.update(step for step in flow.readers_of(values) if not step.weights)
+    def _may_overflow(self, step: Step, raw: set[Value]) -> bool:
+        flow, anatomy, values = self._flow, self._anatomy, inputs_of([step])
+        if not self.misfits.isdisjoint(values) or not (
+            step.facts.looks_up or raw.isdisjoint(values)
+        ):
+            return True
+        if (
+            step.facts.product
+            and len(variables := anatomy.variables(step)) > 1
+            and not step.weights
+        ):
+            # A product of features is as large as their square.
+            makers = flow.makers_beyond(variables, flow.passes_on)
+            is_tame = step in anatomy.mixers or any(maker.facts.looks_up for maker in makers)
+            return step in anatomy.scores or not is_tame
+        return False
 
-    def _is_square(self, step: Step) -> bool:
-        return (
-            step.op == "Mul"
-            and len(step.inputs) == 2
-            and step.inputs[0].value == step.inputs[1].value
-        )
-
-    def _divides_by_variable(self, step: Step) -> bool:
-        return step.op == "Div" and any(operand.slot == 1 for operand in self._flow.variables(step))
-
-    def _is_bounded(self, value: Value) -> bool:
-        return value in self._flow.maker and self._flow.maker[value].facts.bounded
-
-    def _made_by(self, value: Value, ops: Iterable[str]) -> bool:
-        return value in self._flow.maker and self._flow.maker[value].op in ops
+    def _biased_queries(self) -> None:
+        """In half precision, a large bias leaves a query or key too few digits for the rest."""
+        flow, seen = self._flow, self._weights.seen
+        for step in flow.makers_beyond(inputs_of(self._anatomy.scores), is_light):
+            biases = (o.value for o in step.inputs if o.slot > 1 and o.value in seen)
+            if step.heavy and any(seen[bias].peak > _LARGE_BIAS for bias in biases):
+                self.wide.add(step)
 
 
 def _accumulates_or_shows_mask(step: Step) -> bool:
     if step.op in ("ScatterND", "ScatterElements"):
         return step.node.attribute("reduction", b"none") != b"none"
     return step.op.endswith("Attention") and any(step.node.outputs[3:])  # The raw scores.
-
-
-def _is_light(step: Step) -> bool:
-    return not step.heavy
-
-
-def _is_unbounded(step: Step) -> bool:
-    return not step.facts.bounded

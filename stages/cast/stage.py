@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 
-import numpy as np
-
-from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, Tensor
-from convert_large.pipeline.graph.annotations import mend_value_info
+from convert_large.pipeline import Chunk, Finding, Plan, SettingsError, Stage, Tensor
 from convert_large.pipeline.graph.editing import body
 from convert_large.pipeline.graph.flow import Flow
 from convert_large.pipeline.graph.inlining import inlined
 from convert_large.pipeline.graph.patterns import Keep, Patterns
-from convert_large.pipeline.graph.place import Place
 from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT16
 from convert_large.pipeline.graph.targets import TargetSpec, load_target, target_name
 from convert_large.pipeline.graph.types import TypedGraph
-from convert_large.pipeline.graph.walk import Value
-from convert_large.pipeline.numbers import dtypes
+from convert_large.pipeline.graph.weights import Weights
 from convert_large.pipeline.numbers.casts import cast
-from convert_large.pipeline.numbers.limits import LARGEST, SMALLEST_NORMAL
+from convert_large.pipeline.numbers.limits import LARGEST
 from convert_large.pipeline.numbers.sizes import MIB
-from convert_large.pipeline.plan import MAX_READ_SIZE
 from convert_large.pipeline.stage import Tuning
 from convert_large.stages.cast.policy import NEAR_LIMIT, CastSettings, Policy
 from convert_large.stages.cast.rewrite import Rewrite
@@ -84,20 +77,20 @@ class Cast(Stage):
         plan.notices += settings.keep.unmatched(graph.walk)
         plan.notices += settings.convert_io.unmatched("`convert_io`", (i.name for i in boundary))
         flow = Flow(graph)
-        policy = Policy(flow, settings, target, partial(self._misfits, plan, graph))
+        policy = Policy(Weights(flow, plan.sample), settings, target)
+        plan.findings += (
+            Finding(graph.constants[weight].name, "not converted", flow.count(weight), 0.0, reason)
+            for weight, reason in policy.spared.items()
+        )
         if policy.refused:
             ops = ", ".join(sorted({step.op for step in policy.refused}))
             plan.notices.append(f"{ops} stays float32, as the target {target.name} requires.")
-
-        def retype(place: Place, data_type: int) -> None:
-            plan.retype(place, dtypes.numpy_dtype(data_type))
-
-        rewrite = Rewrite(flow, policy.typing, settings.half, retype)
-        if rewrite.changes_anything():
-            rewrite.apply()
-            plan.model = graph.model
-            mend_value_info(graph)
-        else:
+        if changed := [past for past, _ in policy.caches if graph.types[past] != settings.half]:
+            plan.notices.append(
+                f"The attention cache ({changed[0][1]!r} and its like) is now "
+                f"{self.identity['dtype']}, as input and as output. To leave it, name it in `keep`."
+            )
+        if not Rewrite(plan, policy.typing).apply():
             plan.notices.append(
                 f"Nothing in this model is left to convert to {self.identity['dtype']}."
             )
@@ -113,16 +106,3 @@ class Cast(Stage):
         for output in chunk.outputs:
             for count, largest in cast(chunk.values, output.values, output.tensor.data_type):
                 output.report("saturated", count, largest)
-
-    def _misfits(self, plan: Plan, graph: TypedGraph, value: Value) -> bool:
-        """Say whether a small constant is too large for the type, or all but vanishes in it."""
-        place = graph.places.get(value)
-        tensor = plan.tensor_at(place) if place else None
-        if tensor is None or tensor.root.nbytes > MAX_READ_SIZE:
-            return False
-        with np.errstate(invalid="ignore"):
-            magnitudes = np.abs(plan.read(tensor).astype(np.float64))
-        peak = magnitudes[np.isfinite(magnitudes)].max(initial=0)
-        return bool(
-            peak > LARGEST[self._settings.half] or 0 < peak < SMALLEST_NORMAL[self._settings.half]
-        )

@@ -14,6 +14,7 @@ from convert_large.pipeline.graph.signatures import BLOCKED_OPSET, signature
 from convert_large.pipeline.graph.targets import Target
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.graph.walk import Value
+from convert_large.pipeline.graph.weights import Weights
 from convert_large.pipeline.numbers import dtypes
 from convert_large.stages.quantize.scheme import CODES, Scheme
 from convert_large.stages.quantize.selection import Site, find_sites
@@ -27,6 +28,7 @@ class QuantizeSettings:
     block: int
     symmetric: bool
     uniform_bits: bool
+    round_activations: bool
     keep: Keep
 
 
@@ -40,11 +42,18 @@ def choose(
         tensor = plan.tensor_at(graph.constants[site.weight])
         return (tensor and tensor.stored_at) or site.weight
 
-    sites = list(find_sites(flow := Flow(graph)))
+    weights = Weights(flow := Flow(graph), plan.sample)
+    # onnxruntime's quick kernels round their input to 8 bits by blocks, so that one large feature
+    # wipes out its neighbours.
+    normalised = (
+        weights.anatomy.normalised(weights.origins) if settings.round_activations else set()
+    )
+    sites = list(find_sites(weights.anatomy, normalised))
     favoured = [] if settings.uniform_bits else sites
     wide = {stored(site) for site in favoured if site.sensitive}
-    # The 8-bit kernel rounds its input by the same blocks, and a head's input has outliers.
-    fine = {stored(site) for site in favoured if site.is_head and settings.bits == 8}
+    unrounded = {stored(site) for site in sites if not (site.is_table or site.is_normalised)}
+    # Even a normalised head's input has outliers.
+    fine = {stored(site) for site in favoured if site.is_head and settings.bits == 8} - unrounded
     schemes, trained = {}, graph.trained()
     reasons: dict[Value, str] = {}
     for site in sites:
@@ -62,13 +71,16 @@ def choose(
             settings.symmetric,
             for_dequantize_linear,
             site.data_type,
+            in_halves=bits == 8 and stored(site) in unrounded and not for_dequantize_linear,
         )
         if site.weight in trained:
             reasons[site.weight] = "a training graph"
         elif settings.keep.holds(site.node, place):
             reasons[site.weight] = "`keep`"
-        elif place.formula:
-            reasons[site.weight] = place.formula
+        elif site.weight in weights.overridable:
+            reasons[site.weight] = "being an input's default"
+        elif site.step in weights.exact:
+            reasons[site.weight] = weights.exact[site.step]
         elif scheme.nbytes >= dtypes.byte_count(source_type, rows * columns):
             reasons[site.weight] = "being too small to gain"
         elif target and for_dequantize_linear and not _can_dequantize(target, scheme):
@@ -77,8 +89,8 @@ def choose(
             schemes[site] = scheme
     chosen = {site.node for site in sites}
     for step in flow.steps:
-        for weight in step.weights if step.node not in chosen else ():
-            reasons.setdefault(weight, f"this use in {step.op}")
+        for weight in step.weights if step.node not in chosen and not step.facts.packed else ():
+            reasons.setdefault(weight, weights.exact.get(step, f"this use in {step.op}"))
     skipped = ((graph.constants[weight], reason) for weight, reason in reasons.items())
     return schemes, [
         Finding(place.name, "not quantized", math.prod(place.describe()[1]), 0.0, reason)

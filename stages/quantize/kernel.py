@@ -161,7 +161,7 @@ def pack(items: Array, scheme: Scheme) -> Array:
         items, axis = items.reshape(1, -1), 1
         if scheme.symmetric:
             items = items ^ 2 ** (scheme.bits - 1)  # Two's complement.
-    if scheme.bits == 8:
+    if scheme.stored_bits == 8:
         return items
     if items.shape[axis] % 2:
         items = np.pad(items, [(0, 0), (0, 1)] if axis else [(0, 1), (0, 0)])

@@ -11,6 +11,7 @@ from convert_large.pipeline.numbers.dtypes import byte_count
 from convert_large.pipeline.tensor import Part
 
 CODES, SCALES, ZEROS = "codes", "scales", "zeros"
+LOW_CODES, LOW_ZEROS = "low_codes", "low_zeros"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Scheme:
     for_dequantize_linear: bool
     """Laid out for DequantizeLinear. Otherwise for onnxruntime's operators, which take bytes."""
     scale_type: int
+    in_halves: bool = False
+    """Whether 8 bits are stored as two matrices of 4. Only so are they both quick and exact."""
+
+    @property
+    def stored_bits(self) -> int:
+        return 4 if self.in_halves else self.bits
 
     @property
     def inner(self) -> int:
@@ -40,7 +47,8 @@ class Scheme:
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return (CODES, SCALES) if self.symmetric else (CODES, SCALES, ZEROS)
+        roles = (CODES, SCALES) if self.symmetric else (CODES, SCALES, ZEROS)
+        return (*roles, LOW_CODES, LOW_ZEROS) if self.in_halves else roles
 
     @property
     def nbytes(self) -> int:
@@ -50,12 +58,12 @@ class Scheme:
         """Return a part's shape, for the whole matrix or for some rows of it."""
         source = [self.rows if rows is None else rows, self.columns]
         blocks = -(-source[self.axis] // self.block)
-        if role != CODES:
+        if role not in (CODES, LOW_CODES):
             source[self.axis] = blocks
         elif not self.for_dequantize_linear:
             source[self.axis] = blocks * self.block
         if role != SCALES and not self.for_dequantize_linear:
-            source[self.axis] = -(-source[self.axis] * self.bits // 8)
+            source[self.axis] = -(-source[self.axis] * self.stored_bits // 8)
         return source[0], source[1]
 
     def data_type(self, role: str) -> int:
@@ -68,6 +76,6 @@ class Scheme:
 
     def part(self, role: str) -> Part:
         # Whole blocks, and for 4 bits an even number of zero points.
-        rows = (1 if self.axis else self.block) * 8 // self.bits
+        rows = (1 if self.axis else self.block) * 8 // self.stored_bits
         height, width = self.shape(role, rows)
         return Part((role, self), rows * self.columns, height * width)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from convert_large.pipeline.graph.anatomy import Anatomy
 from convert_large.pipeline.graph.flow import BRANCH, Flow, Step, outputs_of
 from convert_large.pipeline.graph.walk import Node, Value
 
@@ -15,22 +16,28 @@ _HEAD_OPS = ("Tanh", "Softmax", "LogSoftmax", BRANCH)
 class Site:
     """A MatMul, a Gemm or a Gather that reads a constant matrix."""
 
-    node: Node
+    step: Step
     weight: Value
     axis: int
     """The stored matrix's axis that a product sums over, or that a table's rows run along."""
     data_type: int
     sensitive: bool
     is_head: bool = False
+    is_normalised: bool = False
+    """Whether the values that the matrix multiplies are all on one scale."""
+
+    @property
+    def node(self) -> Node:
+        return self.step.node
 
     @property
     def is_table(self) -> bool:
         return self.node.op == "Gather"
 
 
-def find_sites(flow: Flow) -> Iterator[Site]:
-    heads = _heads(flow)
-    sensitive = heads | _attention_values(flow)
+def find_sites(anatomy: Anatomy, normalised: set[Value]) -> Iterator[Site]:
+    heads = _heads(flow := anatomy.flow)
+    sensitive = heads | _attention_values(anatomy)
     for step in flow.steps:
         slot = {"MatMul": 1, "Gemm": 1, "Gather": 0}.get(step.op)
         operand = next((operand for operand in step.inputs if operand.slot == slot), None)
@@ -40,13 +47,17 @@ def find_sites(flow: Flow) -> Iterator[Site]:
         weight, transposed = found
         if step.op != "Gather":
             axis = int(transposed != bool(step.node.attribute("transB", 0)))
-            yield Site(step.node, weight, axis, operand.data_type, step in sensitive, step in heads)
-        elif (
-            not transposed
-            and step.node.attribute("axis", 0) in (0, -2)
-            and not _is_rotary(flow, step)
-        ):
-            yield Site(step.node, weight, 1, operand.data_type, sensitive=True)
+            yield Site(
+                step,
+                weight,
+                axis,
+                operand.data_type,
+                step in sensitive,
+                step in heads,
+                step.inputs[0].value in normalised,
+            )
+        elif not transposed and step.node.attribute("axis", 0) in (0, -2):
+            yield Site(step, weight, 1, operand.data_type, sensitive=True)
 
 
 def _matrix_behind(flow: Flow, value: Value) -> tuple[Value, bool] | None:
@@ -71,38 +82,16 @@ def _heads(flow: Flow) -> set[Step]:
     return (last & later_layers) - feeds_a_layer
 
 
-def _attention_values(flow: Flow) -> set[Step]:
+def _attention_values(anatomy: Anatomy) -> set[Step]:
     """Return the projections to attention's values. They are small, and pass on every error."""
-    softmaxes = outputs_of(step for step in flow.steps if step.op == "Softmax")
-    after = flow.downstream(softmaxes, lambda step: step.facts.moves or step.op == "Where")
-    weights = {*softmaxes, *outputs_of(after)}
-    values = []
-    for step in flow.steps:
-        slots = {operand.slot: operand.value for operand in step.inputs}
-        if step.op == "MatMul" and slots.get(0) in weights and 1 in slots:
-            values.append(slots[1])
-        elif step.op.endswith("Attention") and not step.weights and 2 in slots:
-            values.append(slots[2])
+    flow, values = anatomy.flow, []
+    for step in anatomy.heavy:
+        is_fused = step.facts.mask is not None and not step.weights
+        slot = 1 if step in anatomy.mixers else 2 if is_fused else None
+        values += [operand.value for operand in step.inputs if operand.slot == slot]
 
     def keeps_width(step: Step) -> bool:
         # Behind a Split or a Slice lies a fused projection, three times the size.
         return step.op == "Concat" or (flow.passes_on(step) and step.op not in ("Split", "Slice"))
 
     return flow.makers_beyond(values, keeps_width)
-
-
-def _is_rotary(flow: Flow, lookup: Step) -> bool:
-    """Whether a table's rows multiply features, as cached sines do, rather than being features."""
-    moves = flow.downstream(lookup.outputs, lambda step: step.facts.moves)
-    rows = outputs_of([lookup, *moves])
-    readers = list(flow.readers_of(rows))
-    return (
-        bool(readers)
-        and all(
-            step in moves
-            or step.op == "RotaryEmbedding"
-            or (step.op == "Mul" and len({o.value for o in flow.variables(step)}) == 2)
-            for step in readers
-        )
-        and any(step not in moves for step in readers)
-    )

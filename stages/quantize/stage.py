@@ -19,7 +19,7 @@ from convert_large.pipeline.stage import Tuning
 from convert_large.stages.quantize.choice import BLOCK_SIZES, QuantizeSettings, choose
 from convert_large.stages.quantize.kernel import NotFiniteError, pack, quantize
 from convert_large.stages.quantize.rewrite import Rewrite
-from convert_large.stages.quantize.scheme import CODES, SCALES, ZEROS, Scheme
+from convert_large.stages.quantize.scheme import CODES, LOW_CODES, LOW_ZEROS, SCALES, ZEROS, Scheme
 
 BITS = {"int4": 4, "int8": 8}
 
@@ -41,6 +41,7 @@ class Quantize(Stage):
         block_size: int = 32,
         symmetric: bool = False,
         uniform_bits: bool = False,
+        round_activations: bool = True,
         keep: str | Iterable[str] = (),
         keep_op: str | Iterable[str] = (),
         target: TargetSpec | None = None,
@@ -52,7 +53,12 @@ class Quantize(Stage):
                 f"`block_size` must be a power of two from 16 to 256, not {block_size}."
             )
         self._settings = QuantizeSettings(
-            BITS[dtype], int(block_size), symmetric, uniform_bits, Keep(keep, keep_op)
+            BITS[dtype],
+            int(block_size),
+            symmetric,
+            uniform_bits,
+            round_activations,
+            Keep(keep, keep_op),
         )
         self._target = target
         self.identity = {
@@ -60,6 +66,7 @@ class Quantize(Stage):
             "block_size": self._settings.block,
             "symmetric": symmetric,
             "uniform_bits": uniform_bits,
+            "round_activations": round_activations,
             "target": target and target_name(target),
             **self._settings.keep.identity,
         }
@@ -67,7 +74,7 @@ class Quantize(Stage):
     def plan(self, plan: Plan) -> None:
         target = load_target(self._target) if self._target else None
         model = inlined(plan.model, self._settings.keep.ops)
-        graph = TypedGraph(model)
+        graph = TypedGraph(model, plan.walk)
         plan.notices += self._settings.keep.unmatched(graph.walk)
         schemes, skipped = choose(plan, graph, self._settings, target)
         if (
@@ -79,7 +86,13 @@ class Quantize(Stage):
             schemes, skipped = choose(plan, graph := TypedGraph(model), self._settings, target)
         plan.findings += skipped
         if schemes:
+            inputs = [info.name for info in model.graph.input]
             Rewrite(plan, graph).apply(schemes)
+            if gone := sorted(set(inputs).difference(info.name for info in model.graph.input)):
+                plan.notices.append(
+                    f"The source lists every weight as an input too. The quantized ones, such as "
+                    f"{gone[0]!r}, are inputs no more. To go on feeding one, name it in `keep`."
+                )
             plan.model = model
             mend_value_info(graph)
         elif target and any(target.name in finding.reason for finding in skipped):
@@ -120,7 +133,11 @@ class Quantize(Stage):
         )
         for output in outputs[SCALES]:
             output.values = result.scales
-        for role, items in ((CODES, codes), (ZEROS, result.zeros)):
+        parts = {CODES: codes, ZEROS: result.zeros}
+        if scheme.in_halves:
+            parts = {role: items >> 4 for role, items in parts.items()}
+            parts |= {LOW_CODES: codes & 15, LOW_ZEROS: result.zeros & 15}
+        for role, items in parts.items():
             for output in outputs[role]:
                 output.data[:] = pack(items, scheme).reshape(-1)
         error = result.error_norm / result.norm if result.norm else 0.0

@@ -174,7 +174,10 @@ async def test_kernel_that_gives_other_bytes_has_another_version(stage, version,
     """If this fails, raise the stage's `_kernel_version`, and put both new values here."""
     values = (np.arange(64 * 64) ** 2 % 1021 - 500).astype(np.float32).reshape(64, 64) / 7
     values[3, 5] = 1e5
-    model = model_of(chain("y = MatMul x w"), [onnx.numpy_helper.from_array(values, "w")])
+    if isinstance(stage, Cast):  # It would keep this weight in float32, having read it whole.
+        values = np.concatenate([values, *[values.clip(max=99)] * 4])
+    nodes = chain("t = Tanh x \n h = MatMul t w \n y = LayerNormalization h g")
+    model = model_of(nodes, [onnx.numpy_helper.from_array(values, "w"), tensor("g", [1])])
     await Pipeline(Loader(model), stage, Split(size_threshold=100), Writer(out)).run()
     actual = hashlib.sha1((out / "model_0.onnx.data").read_bytes()).hexdigest()[:12]
     assert (stage._kernel_version, actual) == (version, digest)

@@ -132,11 +132,12 @@ async def test_extreme_magnitudes_stay_finite_and_close(scale, out):
 
 @pytest.mark.parametrize("use", ["MatMul", "Transpose", "Gather"])
 @pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16])
-async def test_half_sources_keep_their_activations_type(dtype, use, out):
+async def test_half_sources_run_on_the_cpu_and_fp16_ones_stay_so(dtype, use, out):
     matrix = np.random.default_rng(0).standard_normal((96, 40)).astype(dtype)
     model, feeds = revealing(use, matrix)
     report = await convert(model, out, dtype="int8")
-    assert arrays_of(report.model)["w_scales"].dtype == np.dtype(dtype)
+    assert arrays_of(report.model)["w_scales"].dtype == ("f2" if dtype == "f2" else "f4")
+    reference.session(report.model)
     assert (await compare(model, report.model, feeds, min_cosine=0.9999)).failures == ()
 
 
@@ -193,7 +194,8 @@ async def test_onnxruntime_runs_every_weight_on_its_packed_kernels(out):
     onnxruntime.InferenceSession(report.model, options)
     graph = onnx.load(out / "optimised.onnx", load_external_data=False).graph
     packed = {t.name for t in graph.initializer if t.data_type == TensorProto.UINT8}
-    assert sum(n.op_type == "MatMulNBits" and n.input[1] in packed for n in graph.node) == 5
+    # No norm comes before the values' 8 bits, so they are two exact products.
+    assert sum(n.op_type == "MatMulNBits" and n.input[1] in packed for n in graph.node) == 6
     assert any(n.op_type == "GatherBlockQuantized" and n.input[0] in packed for n in graph.node)
 
 

@@ -2,41 +2,51 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
-import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from convert_large.jobs.blocking import blocking
-from convert_large.jobs.compare.metrics import Agreement, agreement
+from convert_large.jobs.compare.metrics import Agreement
+from convert_large.jobs.compare.outputs import Expected
+from convert_large.jobs.compare.verdict import LIMITS, converted_type, in_brief, problem
 from convert_large.jobs.compare.watchers import FirstFaults, SourceValues
 from convert_large.pipeline import ModelError, SettingsError
 from convert_large.pipeline.events import Listener
-from convert_large.pipeline.execution.inputs import Inputs, feeds_for, load_inputs, made_up
+from convert_large.pipeline.execution.inputs import Inputs, arrays_or_text, feeds_for
 from convert_large.pipeline.execution.interpreter import run_model
 from convert_large.pipeline.execution.lazy_model import LazyModel
+from convert_large.pipeline.execution.made_up import completed, made_up
+from convert_large.pipeline.execution.text import decoded, tokenizer_beside, tokens_of
+from convert_large.pipeline.execution.whole import run_whole
 from convert_large.pipeline.graph.patterns import Patterns
 from convert_large.pipeline.graph.runtime import import_onnxruntime
+from convert_large.pipeline.numbers.dtypes import Array
+from convert_large.pipeline.numbers.sizes import GIB
 from convert_large.pipeline.running.threads import run_stoppable
+from convert_large.pipeline.storage import StrLocation, locate
 from convert_large.stages import Loader
 
 Model = str | os.PathLike[str] | ModelProto
 
-MIN_COSINE, MAX_KL = 0.999, 0.02
+_LARGEST_WHOLE = 2 * GIB
 
 
 @dataclass(frozen=True)
 class Comparison:
     outputs: tuple[Agreement, ...]
+    """Of each, the worse result: node by node, or in a default session."""
     first_overflow: str | None
     first_divergence: str | None
     """The first node whose result is off by a tenth. Only given if the comparison failed."""
     failures: tuple[str, ...]
     made_up_inputs: bool
+    dtype: str
+    """The converted type, which sets the limits."""
+    notices: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -48,90 +58,138 @@ async def compare(
     converted: Model,
     inputs: Inputs | None = None,
     *,
-    min_cosine: float = MIN_COSINE,
-    max_kl: float = MAX_KL,
+    tokenizer: StrLocation | None = None,
+    min_cosine: float | None = None,
+    max_kl: float | None = None,
     logits: str | Iterable[str] = "*logits*",
-    seed: int = 0,
+    seed: int | None = None,
+    whole: bool | None = None,
     listeners: Iterable[Listener] = (),
 ) -> Comparison:
-    """Run both models strictly on the same inputs, an .npz file or arrays by name."""
-    if not (-1 <= min_cosine <= 1 and max_kl >= 0 and seed >= 0):
+    """Run both models on the same inputs: a text file, an .npz file or arrays by name.
+
+    `whole` says whether to run the converted model in a default session too.
+    """
+    if not (-1 <= (min_cosine or 0) <= 1 and (max_kl or 0) >= 0 and (seed or 0) >= 0):
         raise SettingsError(
             "`min_cosine` must be from -1 to 1, and `max_kl` and `seed` at least 0."
         )
+    if seed is not None and inputs is not None:
+        raise SettingsError("`seed` has no use with `inputs`.")
+    own_limits = {
+        k: v for k, v in [("min_cosine", min_cosine), ("max_kl", max_kl)] if v is not None
+    }
 
     def work(emit: Callable[..., None]) -> Comparison:
         import_onnxruntime()
         first, second = LazyModel(Loader(source)), LazyModel(Loader(converted))
-        arrays = made_up(first.graph, seed) if inputs is None else load_inputs(inputs)
-        feeds_for(second.graph, arrays)  # Find a mismatch before the long run, not after.
+        arrays = _arrays(first, inputs, tokenizer, seed or 0, [source, converted])
+        feeds = feeds_for(second.graph, arrays)  # Find a mismatch before the long run, not after.
         try:
-            expected = run_model("source", first, arrays, values := SourceValues(), emit)
+            results = run_model("source", first, arrays, values := SourceValues(), emit)
         except ModelError as error:
-            hint = (
-                " The inputs were made up; pass real ones with `inputs`." if inputs is None else ""
-            )
+            hint = " The inputs were made up; pass real ones with `inputs`." * (inputs is None)
             raise ModelError(f"in the source, {error}{hint}") from error
-        actual = run_model("converted", second, arrays, faults := FirstFaults(values), emit)
-        outputs, failures = [], []
-        for name, before, after in _pairs(expected, actual):
-            if before is None or after is None or before.shape != after.shape:
-                shapes = [getattr(array, "shape", "missing") for array in (before, after)]
-                failures.append(f"output {name!r} was {shapes[0]} and is {shapes[1]}.")
-            elif before.dtype.kind in "OSUc":
-                failures += [] if np.array_equal(before, after) else [f"output {name!r} differs."]
+        expected = Expected(
+            first.graph, arrays, results, Patterns(logits), is_text=inputs is not None
+        )
+        runs = [
+            expected.against(
+                run_model("converted", second, arrays, faults := FirstFaults(values), emit)
+            )
+        ]
+        dtype, failures, notices = converted_type(first.graph, second.graph), list[str](), []
+        if whole or (whole is None and dtype != "float32"):
+            if why_not := _why_not_whole(converted, second, forced=bool(whole)):
+                notices.append(f"It was not run in a default onnxruntime session, as {why_not}.")
             else:
-                is_logits = Patterns(logits).match(name) and before.ndim > 0 and before.size > 0
-                outputs.append(agreement(name, before, after, logits=is_logits))
-                failures += _judge(outputs[-1], min_cosine, max_kl)
+                try:
+                    runs.append(expected.against(run_whole(_local(converted), feeds)))
+                except ModelError as error:
+                    blamed = _runs_whole(source, first, arrays)
+                    whose = "the converted model" if blamed else "either model"
+                    message = f"a default onnxruntime session cannot run {whose}: {error}"
+                    (failures if blamed else notices).append(message)
+
+        limits = LIMITS[dtype]._replace(**own_limits)
+        worst: dict[str, Agreement] = {}
+        for output in (output for measured, _ in runs for output in measured):
+            both = worst.get(output.name, output), output
+            worst[output.name] = max(
+                both, key=lambda o: (bool(problem(o, limits)), o.relative_error)
+            )
+        problems = [*dict.fromkeys(message for _, mismatches in runs for message in mismatches)]
+        for output in sorted(worst.values(), key=Agreement.importance):
+            problems += [
+                f"output {output.name!r} {text}." for text in [problem(output, limits)] if text
+            ]
+        failures += in_brief(problems)
+        divergence = faults.divergence if failures or faults.overflow else None
         if faults.overflow:
             failures.append(
                 f"the first value that is no longer finite comes from {faults.overflow}."
             )
-        divergence = faults.divergence if failures else None
-        if divergence:
+        if divergence and dtype != "int4":  # There, sound results are off by as much.
             failures.append(f"the first result that is off by a tenth comes from {divergence}.")
+        outputs = tuple(worst.values())
         return Comparison(
-            tuple(outputs), faults.overflow, divergence, tuple(failures), inputs is None
+            outputs,
+            faults.overflow,
+            divergence,
+            tuple(failures),
+            inputs is None,
+            dtype,
+            tuple(notices),
         )
 
     return await run_stoppable(work, listeners)
 
 
-def _pairs(
-    expected: Mapping[str, Any], actual: Mapping[str, Any]
-) -> Iterator[tuple[str, Any, Any]]:
-    """Yield the arrays to compare, looking into sequences and maps."""
-    for name, before in expected.items():
-        after = actual.get(name)
-        if (
-            isinstance(before, list | dict)
-            and isinstance(after, list | dict)
-            and len(before) == len(after)
-        ):
-            items = [
-                side.items() if isinstance(side, dict) else enumerate(side)
-                for side in (before, after)
-            ]
-            yield from _pairs(*({f"{name}[{key}]": item for key, item in side} for side in items))
-        elif isinstance(before, list | dict):
-            yield name, np.empty(len(before)), None if after is None else np.empty((len(after), 0))
-        elif before is not None or after is not None:
-            sides = [None if side is None else np.asarray(side) for side in (before, after)]
-            yield name, sides[0], sides[1]
+def _arrays(
+    model: LazyModel,
+    inputs: Inputs | None,
+    tokenizer: StrLocation | None,
+    seed: int,
+    paths: list[Model],
+) -> dict[str, Array]:
+    given = made_up(model.graph, seed) if inputs is None else arrays_or_text(inputs)
+    if isinstance(given, bytes):
+        text, files = (
+            decoded(given, inputs),
+            (locate(p) for p in paths if not isinstance(p, ModelProto)),
+        )
+        given = tokens_of(
+            text, locate(tokenizer) if tokenizer else tokenizer_beside(files), model.graph
+        )
+    elif tokenizer:
+        raise SettingsError("`tokenizer` needs a text file as `inputs`.")
+    return completed(model.graph, given)
 
 
-def _judge(result: Agreement, min_cosine: float, max_kl: float) -> Iterator[str]:
-    output = f"output {result.name!r}"
-    if result.non_finite:
-        yield f"{output} has {result.non_finite:,} values that are not finite, unlike the source's."
-    if result.cosine < min_cosine:
-        yield f"{output} has a cosine of {result.cosine:.6f}, below {min_cosine}."
-    # A cosine is blind to scale. This is twice the error that the least cosine stands for.
-    elif result.relative_error > max(2 * math.sqrt(2 - 2 * min_cosine), 1e-6):
-        yield f"{output} is off by {result.relative_error:.1%}."
-    if result.kl_divergence is not None and result.kl_divergence > max_kl:
-        yield f"{output} has a KL divergence of {result.kl_divergence:.3g}, above {max_kl}."
+def _why_not_whole(model: Model, lazy: LazyModel, *, forced: bool) -> str:
+    if TensorProto.BFLOAT16 in (
+        lazy.graph.types[v] for v in lazy.graph.types.keys() - lazy.graph.constants.keys()
+    ):
+        return "its CPU provider cannot compute in BF16"
+    if not isinstance(model, ModelProto) and not isinstance(locate(model), Path):
+        return "it is not on a local disk"
+    is_large = lazy.nbytes > _LARGEST_WHOLE and not forced
+    return "it is larger than 2 GiB. `whole=True` does so anyway" if is_large else ""
+
+
+def _local(model: Model) -> Path | ModelProto:
+    return model if isinstance(model, ModelProto) else Path(str(locate(model)))
+
+
+def _runs_whole(model: Model, lazy: LazyModel, arrays: Mapping[str, Array]) -> bool:
+    """Say whether the source runs, or must be taken to, so that a failure is the conversion's."""
+    try:
+        return bool(
+            _why_not_whole(model, lazy, forced=False)
+            or run_whole(_local(model), feeds_for(lazy.graph, arrays))
+        )
+    except ModelError:
+        return False
 
 
 compare_sync = blocking(compare)

@@ -26,20 +26,34 @@ class Agreement:
     top1: float | None = None
     kl_divergence: float | None = None
     """The mean over positions, in nats."""
+    wrong: float | None = None
+    """If it holds whole numbers, such as ids or labels: the share that differ."""
+    perplexity: tuple[float | None, float | None] | None = None
+    """Of the given tokens, before and after. None stands for no finite one."""
+    is_cache: bool = False
+
+    def importance(self) -> tuple[bool, bool, float]:
+        """A key that sorts logits first and caches last, and otherwise the worst first."""
+        return self.top1 is None, self.is_cache, self.cosine
 
 
 def agreement(name: str, source: Array, converted: Array, *, logits: bool) -> Agreement:
     width = source.shape[-1] if logits else 1
     rows = source.reshape(-1, width), converted.reshape(-1, width)
     sums, largest, non_finite = np.zeros(6), 0.0, 0
+    wrong = sound_rows = 0
     step = max(_BLOCK // width, 1)
     for start in range(0, len(rows[0]), step):
         with np.errstate(invalid="ignore"):
             a, b = (side[start : start + step].astype(np.float64) for side in rows)
         finite = np.isfinite(a) & np.isfinite(b)
-        non_finite += int(np.count_nonzero(~finite & (a != b) & ~(np.isnan(a) & np.isnan(b))))
-        if logits:
-            sums[4:] += _logit_sums(np.where(finite, a, -1e30), np.where(finite, b, -1e30))
+        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        non_finite += int(np.count_nonzero(broken := differs & ~finite))
+        wrong += int(np.count_nonzero(differs))
+        if logits:  # A row with a new NaN predicts nothing.
+            sound = np.flatnonzero(~broken.any(1))
+            sums[4:] += _logit_sums(*(np.where(finite, side, -1e30)[sound] for side in (a, b)))
+            sound_rows += sound.size
         a, b = a[finite], b[finite]
         sums[:4] += a @ b, a @ a, b @ b, (a - b) @ (a - b)
         largest = max(largest, float(np.abs(a - b).max(initial=0)))
@@ -52,8 +66,29 @@ def agreement(name: str, source: Array, converted: Array, *, logits: bool) -> Ag
         largest_error=largest,
         non_finite=non_finite,
         top1=same_top / len(rows[0]) if logits else None,
-        kl_divergence=max(divergence / len(rows[0]), 0) if logits else None,
+        kl_divergence=max(divergence / sound_rows, 0) if sound_rows else None,
+        wrong=wrong / source.size if source.size and not logits and _are_ids(source) else None,
     )
+
+
+def _are_ids(values: Array) -> bool:
+    """Bytes are pixels, and every float from 2²³ on is whole."""
+    if values.dtype.kind in "biu":
+        return values.dtype.kind == "b" or values.dtype.itemsize > 2
+    with np.errstate(invalid="ignore"):
+        whole = values.dtype == np.float32 and not (values % 1).any()
+    return bool(whole and values.size >= 8 and np.abs(values).max() < 2**23 and np.ptp(values))
+
+
+def perplexity(logits: Array, tokens: Array, scored: Array) -> float | None:
+    """`scored` says which positions' predictions of the next token count."""
+    total = 0.0
+    with np.errstate(all="ignore"):
+        for row, position in zip(*np.nonzero(scored), strict=True):
+            shares = _log_softmax(logits[row, position, None].astype(np.float64))
+            total -= shares[0, tokens[row, position + 1]]
+        result = float(np.exp(total / scored.sum()))
+    return result if math.isfinite(result) else None
 
 
 def _logit_sums(source: Array, converted: Array) -> tuple[float, float]:

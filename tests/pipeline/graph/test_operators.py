@@ -39,7 +39,7 @@ def test_only_what_computes_nothing_runs_on_quantized_integers():
 
 @pytest.mark.parametrize("op", ["Exp", "Expm1", "Log", "Log1p"])
 async def test_kin_are_treated_alike(op, out):
-    nodes = chain(f"h = MatMul x a \n r = {op} h \n y = MatMul r b")
+    nodes = chain(f"g = MatMul x a \n h = Relu g \n r = {op} h \n y = MatMul r b")
     model = model_of(nodes, [weight("a"), weight("b")], *ROWS, opset=onnx.defs.onnx_opset_version())
     report = await convert(model, out, dtype="fp16")
     assert (half.types_of(onnx.load(report.model))["r"], report.retyped) == (F32, {"float16": 2})

@@ -55,7 +55,7 @@ def stored(model):
 
 def two_layers(middle="r = Relu h", constants=(), **options):
     middle = chain(middle) if isinstance(middle, str) else middle
-    nodes = [*chain("h = MatMul x a"), *middle, *chain("y = MatMul r b")]
+    nodes = [*chain("t = Tanh x \n h = MatMul t a"), *middle, *chain("y = MatMul r b")]
     return model_of(nodes, [weight("a"), weight("b"), *constants], *ROWS, **options)
 
 
@@ -63,7 +63,7 @@ async def test_existing_casts_are_merged_with_ours(out):
     casts = [node("Cast", ["h"], ["low"], to=F16), node("Cast", ["low"], ["same"], to=F16)]
     model = two_layers([*casts, node("CastLike", ["same", "x"], ["r"])])
     result = await converted(model, out)
-    assert [n.op_type for n in result.graph.node] == ["Cast", "MatMul", "MatMul", "Cast"]
+    assert [n.op_type for n in result.graph.node] == ["Tanh", "Cast", "MatMul", "MatMul", "Cast"]
 
 
 @pytest.mark.parametrize(
@@ -128,13 +128,16 @@ async def test_merged_decoder_with_a_converted_cache(use_cache, tmp_path):
     result = await converted(merged_decoder(), tmp_path / "io", feeds, convert_io=["past", "pres*"])
     assert boundary(result) == [F32, F16, TensorProto.BOOL, F32, F16]
     cast = {n.input[0] for n in half.nodes_of(result) if n.op_type == "Cast"}
-    assert cast == {"x", "y_fp16"}, "the cache should never be cast"
+    assert not cast & {"past", "present", "later_all", "first_all"}, (
+        "the cache should never be cast"
+    )
     assert set(stored(result).values()) == {F16}
 
 
 @pytest.mark.parametrize("name", ["loop_with_nested_if", "scan_body", "function_attributes"])
 async def test_weights_in_subgraphs_and_functions_halve(name, tmp_path, out):
-    report = await convert(write_case(tmp_path, name), out, dtype="fp16")
+    clipped = await convert(write_case(tmp_path, name), tmp_path / "clipped", clip="all")
+    report = await convert(clipped.model, out, dtype="fp16")
     matrices = [
         t for t in reference.tensors(reference.normalised(report.model)) if len(t.dims) == 2
     ]
@@ -175,21 +178,22 @@ async def test_fused_operators_of_onnxruntime(out):
     assert [stored(result)[name] for name in ("qkv", "a", "b", "c", "gamma")] == [F16] * 4 + [F32]
 
 
-async def test_quantized_part_is_left_as_it_is(tmp_path, out):
+async def test_scales_of_dequantize_linear_stay_float32(tmp_path, out):
     source = write_case(tmp_path, "quantized_weights")
-    report = await convert(source, out, dtype="fp16")
-    reference.assert_converted(source, report.model, clip=False)
+    result = await converted(onnx.load(source), out, dict(np.load(source.with_name("inputs.npz"))))
+    scales = {name: kind for name, kind in stored(result).items() if name.endswith("_scale")}
+    assert scales == {"int4_scale": F32, "int32_scale": F32, "nbits_scale": F16}
 
 
 @pytest.mark.parametrize("stale", [False, True])
 async def test_value_info_is_corrected_or_dropped(stale, out):
     model = onnx.shape_inference.infer_shapes(two_layers())
     if stale:
-        model.graph.value_info[0].CopyFrom(info("h", TensorProto.INT8, [9]))
+        model.graph.value_info[1].CopyFrom(info("h", TensorProto.INT8, [9]))
         model.graph.value_info.append(info("long_gone", F32, [1]))
     half.assert_tidy(result := onnx.load((await convert(model, out, dtype="fp16")).model))
     kept = [(i.name, i.type.tensor_type.elem_type) for i in result.graph.value_info]
-    assert kept == ([] if stale else [("h", F16), ("r", F16)])
+    assert kept == ([] if stale else [("t", F32), ("h", F16), ("r", F16)])
 
 
 async def test_unsorted_nodes_and_clashing_names(out):
@@ -253,7 +257,10 @@ async def test_values_round_to_nearest_even_and_finite_ones_saturate(source, tar
     )
     kind = helper.np_dtype_to_tensor_dtype(source)
     shapes = {"x": (kind, [1, 2**16])}, {"y": (kind, [1, 10])}
-    model = model_of(chain("y = MatMul x w"), [tensor("w", values, source)], *shapes)
+    values = np.roll(values, 2**15 - 0x3C00, axis=0)  # Planning sees the middle, and that must fit.
+    nodes = chain("t = Tanh x \n h = MatMul t w \n y = MatMul h last")
+    weights = [tensor("w", values, source), tensor("last", np.eye(10), source)]
+    model = model_of(nodes, weights, *shapes)
     report = await convert(model, out, dtype="fp16" if target == "f2" else "bf16")
 
     with np.errstate(all="ignore"):
@@ -335,7 +342,7 @@ def test_random_graphs_convert_tidily_closely_and_once(tmp_path_factory, data):
 
     out = tmp_path_factory.mktemp("random")
     report = convert_sync(model, out, dtype="fp16", **options)
-    half.assert_tidy(onnx.load(report.model))
+    half.assert_tidy(onnx.load(report.model), model)
     feeds = {
         "x": (X["x"] / 2).astype("f2").astype("f4"),
         "flag": np.array(data.draw(st.booleans())),

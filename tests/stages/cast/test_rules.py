@@ -1,4 +1,4 @@
-"""The five rules, each on a model that naive conversion breaks."""
+"""The rules, each on a model that naive conversion breaks."""
 
 import numpy as np
 import onnx
@@ -170,14 +170,22 @@ async def test_naive_fp16_model_is_mended(trap, out):
     assert (await compare(model, report.model, feeds, min_cosine=0.9999)).failures == ()
 
 
-async def test_plain_network_is_half_from_end_to_end(out):
-    nodes = chain("a = Conv x k \n b = Relu a \n c = Conv b k \n d = Add c b \n y = Relu d")
+async def test_plain_network_is_half_from_the_first_layer_to_the_last(out):
+    nodes = chain("""
+        t = Tanh x
+        a = Conv t k
+        b = Relu a
+        c = Conv b k
+        d = Add c b
+        e = Conv d k
+        y = Relu e
+    """)
     shapes = {"x": [1, 4, 9, 9]}, {"y": [1, 4, 9, 9]}
     report = await convert(
         model_of(nodes, [weight("k", shape=(4, 4, 1, 1))], *shapes), out, dtype="fp16"
     )
     ops = [n.op_type for n in onnx.load(report.model).graph.node]
-    assert ops == ["Cast", "Conv", "Relu", "Conv", "Add", "Relu", "Cast"]
+    assert ops == ["Tanh", "Cast", "Conv", "Relu", "Conv", "Add", "Conv", "Cast", "Relu"]
 
 
 async def test_calibration_adds_what_no_rule_can_see(tmp_path):
