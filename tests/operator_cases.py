@@ -112,7 +112,7 @@ def check_cast(case, dtype, folder, as_weights=True):
             actual = ReferenceEvaluator(converted).run(None, feeds)
     if not any(word in case.name for word in RANDOM):
         for outputs in (actual, run_strictly(report.model, **feeds)):
-            if any("past" in name for name in feeds):  # Then the cache comes back in the type too.
+            if model.graph.node[0].op_type == "Attention":  # Its cache takes the type.
                 outputs = [output.astype("f4") for output in outputs]
             assert_close(outputs, expected, TOLERANCE[dtype])
     return outcome

@@ -17,6 +17,7 @@ SETTINGS = {
 }
 # Their outputs themselves are beyond FP16, so converting the outputs cannot be right.
 BEYOND_HALF = {
+    "sparse_external",
     "scalars_and_empty",
     "dtypes_external",
     "dtypes_typed_fields",

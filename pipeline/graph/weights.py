@@ -164,7 +164,9 @@ class Weights:
         readers = (step for step in [*anatomy.heavy, *anatomy.norms] if not step.facts.looks_up)
         to_layers = leading_to(o.value for s in readers for o in s.inputs if o.slot != s.facts.mask)
         to_outputs = leading_to(anatomy.outputs)
-        tables = [step for step in anatomy.layers if step.facts.looks_up and step.weights]
+        lookups = [step for step in anatomy.layers if step.facts.looks_up]
+        self.exact.update((step, "being a list of values") for step in lookups if not step.weights)
+        tables = [step for step in lookups if step.weights]
         samples = self._read((step.weights[0] for step in tables), 2 * _WHOLE, 2 * _WHOLE)
         for step, values in zip(tables, samples, strict=True):
             rows = anatomy.moved(step.outputs)

@@ -95,7 +95,8 @@ class Policy:
         movers = flow.upstream(
             outputs, lambda s: s in able and (s.facts.moves or s.op in (BRANCH, "Concat"))
         )
-        narrow = {*outputs_of(s for s in heavy if s not in self._on_stream), *outputs_of(movers)}
+        plain = [step for step in heavy if step not in self._on_stream]
+        narrow = {*outputs_of(plain), *outputs_of(movers)}
         narrow.update(v for v in anatomy.raw_inputs() if v not in flow.maker and self._is_half(v))
         narrow.update(flow.graph.constants)
         fed = set(movers)
@@ -103,7 +104,8 @@ class Policy:
             if step in able and narrow.issuperset(inputs_of([step])):
                 fed.add(step)
                 narrow.update(step.outputs)
-        return movers | flow.upstream([*inputs_of(heavy), *outputs], fed.__contains__)
+        read = [*inputs_of(plain), *anatomy.static.intersection(inputs_of(heavy)), *outputs]
+        return movers | flow.upstream(read, fed.__contains__)
 
     def _find_caches(self) -> dict[Step, list[tuple[Value, int]]]:
         """Return the caches that fused attention updates: a Cast would copy them for each token."""

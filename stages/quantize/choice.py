@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from convert_large.pipeline import Finding, Plan
-from convert_large.pipeline.graph.flow import Flow
+from convert_large.pipeline.graph.flow import Flow, Step
 from convert_large.pipeline.graph.operators import MICROSOFT
 from convert_large.pipeline.graph.patterns import Keep
 from convert_large.pipeline.graph.signatures import BLOCKED_OPSET, signature
@@ -89,13 +89,18 @@ def choose(
             schemes[site] = scheme
     chosen = {site.node for site in sites}
     for step in flow.steps:
-        for weight in step.weights if step.node not in chosen and not step.facts.packed else ():
+        for weight in step.weights if step.node not in chosen and _is_float_layer(step) else ():
             reasons.setdefault(weight, weights.exact.get(step, f"this use in {step.op}"))
     skipped = ((graph.constants[weight], reason) for weight, reason in reasons.items())
     return schemes, [
         Finding(place.name, "not quantized", math.prod(place.describe()[1]), 0.0, reason)
         for place, reason in skipped
     ]
+
+
+def _is_float_layer(step: Step) -> bool:
+    """Scales are no weights, and nor are the sines and cosines that attention reads."""
+    return not step.facts.packed and step.op != "GroupQueryAttention"
 
 
 def _has_fused_kernel(target: Target, site: Site) -> bool:

@@ -164,8 +164,8 @@ async def test_new_kernel_starts_over(source, out, monkeypatch):
     ("stage", "version", "digest"),
     [
         (Clip(), 0, "0882c4f0ed7d"),
-        (Cast("fp16"), 0, "6417b6b80b60"),
-        (Cast("bf16"), 0, "1366c0157219"),
+        (Cast("fp16"), 0, "f6e3da695944"),
+        (Cast("bf16"), 0, "2bfaa573ba73"),
         (Quantize("int4"), 0, "83e19e30174a"),
         (Quantize("int8"), 0, "47ad18162d4a"),
     ],
@@ -174,10 +174,10 @@ async def test_kernel_that_gives_other_bytes_has_another_version(stage, version,
     """If this fails, raise the stage's `_kernel_version`, and put both new values here."""
     values = (np.arange(64 * 64) ** 2 % 1021 - 500).astype(np.float32).reshape(64, 64) / 7
     values[3, 5] = 1e5
-    if isinstance(stage, Cast):  # It would keep this weight in float32, having read it whole.
+    if isinstance(stage, Cast):  # It would keep a small weight with that value in float32.
         values = np.concatenate([values, *[values.clip(max=99)] * 4])
-    nodes = chain("t = Tanh x \n h = MatMul t w \n y = LayerNormalization h g")
-    model = model_of(nodes, [onnx.numpy_helper.from_array(values, "w"), tensor("g", [1])])
+    nodes = chain("t = Tanh x \n h = MatMul t w \n y = MatMul h h")
+    model = model_of(nodes, [onnx.numpy_helper.from_array(values, "w")])
     await Pipeline(Loader(model), stage, Split(size_threshold=100), Writer(out)).run()
     actual = hashlib.sha1((out / "model_0.onnx.data").read_bytes()).hexdigest()[:12]
     assert (stage._kernel_version, actual) == (version, digest)

@@ -311,3 +311,24 @@ async def test_progress_names_the_source_weight_and_not_its_parts(source, out):
     named = {event.tensor for event in events if isinstance(event, Advanced)}
     assert len(named) > 1
     assert named <= {tensor.name for tensor in onnx.load(source).graph.initializer}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, {"logits"}), ({"round_activations": False}, set())]
+)
+async def test_only_products_behind_a_norm_round_their_input(options, expected, out):
+    report = await convert(language_model(), out, dtype="int4", **options)
+    nodes = onnx.load(report.model).graph.node
+    assert {
+        n.output[0] for n in nodes for a in n.attribute if a.name == "accuracy_level"
+    } == expected
+    assert (await compare(language_model(), report.model)).failures == ()
+
+
+async def test_weights_that_were_all_inputs_leave_them_with_a_note(out):
+    model = model_of(
+        chain("y = MatMul x a"), [weight("a")], ROWS[0] | {"a": [WIDTH, WIDTH]}, ROWS[1]
+    )
+    report = await convert(model, out, dtype="int4")
+    assert [finding.tensor for finding in report.changed] == ["a"]
+    assert "'a', are inputs no more" in report.notices[0]

@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto
 from convert_large.jobs.blocking import blocking
 from convert_large.jobs.compare.metrics import Agreement
 from convert_large.jobs.compare.outputs import Expected
-from convert_large.jobs.compare.verdict import LIMITS, converted_type, in_brief, problem
+from convert_large.jobs.compare.verdict import converted_type, in_brief, limits_for, problem
 from convert_large.jobs.compare.watchers import FirstFaults, SourceValues
 from convert_large.pipeline import ModelError, SettingsError
 from convert_large.pipeline.events import Listener
@@ -111,7 +111,7 @@ async def compare(
                     message = f"a default onnxruntime session cannot run {whose}: {error}"
                     (failures if blamed else notices).append(message)
 
-        limits = LIMITS[dtype]._replace(**own_limits)
+        limits = limits_for(dtype, made_up=inputs is None)._replace(**own_limits)
         worst: dict[str, Agreement] = {}
         for output in (output for measured, _ in runs for output in measured):
             both = worst.get(output.name, output), output

@@ -38,6 +38,12 @@ _STORED: dict[int, str] = {
 }
 
 
+def limits_for(dtype: str, *, made_up: bool) -> Limits:
+    """Random tokens leave a model in doubt, and give three to four times the divergence of text."""
+    limits = LIMITS[dtype]
+    return limits._replace(max_kl=limits.max_kl * 3) if made_up else limits
+
+
 def converted_type(source: TypedGraph, converted: TypedGraph) -> str:
     """Return the coarsest type that the conversion brought in."""
     before, after = _types(source), _types(converted)
@@ -68,7 +74,7 @@ def problem(output: Agreement, limits: Limits) -> str:
     if output.wrong is not None and output.wrong > limits.max_wrong:
         return f"holds ids or labels, of which {output.wrong:.1%} differ"
     if output.kl_divergence is not None and output.kl_divergence > limits.max_kl:
-        return f"has a KL divergence of {output.kl_divergence:.3g}, above {limits.max_kl}"
+        return f"has a KL divergence of {output.kl_divergence:.3g}, above {limits.max_kl:.3g}"
     if output.wrong is not None:
         return ""
     if output.cosine < limits.min_cosine:

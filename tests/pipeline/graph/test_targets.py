@@ -38,7 +38,9 @@ def webnn(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 async def test_what_webnn_cannot_run_stays_float32(encoding, webnn, out):
-    report = await convert(network(), out, dtype="fp16", target=webnn(encoding))
+    nodes = chain("h = MatMul x a \n r = Relu h \n g = MatMul r a \n t = Tanh g \n y = MatMul t b")
+    model = model_of(nodes, [weight("a"), weight("b")], *ROWS)
+    report = await convert(model, out, dtype="fp16", target=webnn(encoding), convert_io="x")
     types = half.types_of(onnx.load(report.model))
     assert [types[name] for name in "hrtb"] == [F16, F16, F32, F16]
 

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 
 from convert_large import SettingsError, compare, convert, convert_sync
 from convert_large.pipeline import Map, Pipeline
+from convert_large.pipeline.graph.operators import operator_of
 from convert_large.stages import Cast, Loader, Split, Writer
 from tests import half, reference
 from tests.cases import write_case
@@ -288,7 +289,12 @@ async def test_interrupted_cast_resumes_to_the_same_bytes(source, tmp_path, out)
 
 @pytest.mark.parametrize(("dtype", "as_weights"), [("fp16", True), ("bf16", True), ("fp16", False)])
 def test_sample_of_onnxs_operator_cases(dtype, as_weights, tmp_path):
-    sample = random.Random(f"{dtype}{as_weights}").sample(operator_cases(), 150)
+    def is_heavy(case):
+        return any(operator_of("", n.op_type).heavy for n in half.nodes_of(case.model))
+
+    # Constants that no layer reads have nothing to convert.
+    cases = [case for case in operator_cases() if is_heavy(case) or not as_weights]
+    sample = random.Random(f"{dtype}{as_weights}").sample(cases, 60 if as_weights else 150)
     outcomes = [check_cast(c, dtype, tmp_path / str(i), as_weights) for i, c in enumerate(sample)]
     assert sum(outcome.startswith("converted") for outcome in outcomes) > 25
 

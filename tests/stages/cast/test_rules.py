@@ -209,3 +209,76 @@ async def test_calibration_never_replaces_a_rule(tmp_path):
     )
     plain = await convert(model, tmp_path / "b", dtype="fp16")
     assert calibrated.model.read_bytes() == plain.model.read_bytes()
+
+
+@pytest.mark.parametrize("size", [WIDTH, 256])
+async def test_weight_that_fp16_would_zero_stays(size, out):
+    nodes = chain(
+        "t = Tanh x \n h = MatMul t a \n g = MatMul h b \n u = MatMul g c \n y = Mul u gain"
+    )
+    weights = [
+        weight(name, scale, (size, size)) for name, scale in zip("abc", [1, 1e-8, 1], strict=True)
+    ]
+    model = model_of(nodes, [*weights, tensor("gain", 1e8)], {"x": [4, size]}, {"y": [4, size]})
+    report = await convert(model, out, dtype="fp16")
+    assert [finding.tensor for finding in report.left_alone] == ["b"]
+    assert (await compare(model, report.model, min_cosine=0.99999)).failures == ()
+
+
+async def test_table_with_untrained_rows_is_converted(out):
+    table = np.random.default_rng(0).standard_normal((4096, WIDTH))
+    table[1500:2500] *= 1e-20
+    nodes = chain("e = Gather table x \n y = MatMul e a")
+    model = model_of(
+        nodes, [tensor("table", table), weight("a")], {"x": (TensorProto.INT64, [4])}, ROWS[1]
+    )
+    assert (await convert(model, out, dtype="fp16")).retyped == {"float16": 2}
+
+
+def fused_decoder():
+    heads = {"num_heads": 2, "kv_num_heads": 2, "domain": "com.microsoft"}
+    operands = ["q", "k", "v", "past.key", "past.value", "seen", "total"]
+    nodes = chain(
+        "e = Gather table input_ids \n q = MatMul e a \n k = MatMul e b \n v = MatMul e c"
+    )
+    nodes.append(
+        node("GroupQueryAttention", operands, ["y", "present.key", "present.value"], **heads)
+    )
+    constants = [
+        *map(weight, ["table", *"abc"]),
+        tensor("seen", [3], "i4"),
+        tensor("total", 4, "i4"),
+    ]
+    inputs = {"input_ids": (TensorProto.INT64, [1, 4])}
+    inputs |= dict.fromkeys(operands[3:5], (1, 2, "past", "width"))
+    outputs = {"y": [1, 4, WIDTH], "present.key": [1, 2, 4, 16], "present.value": [1, 2, 4, 16]}
+    model = model_of(
+        nodes, constants, {k: list(v) if "past" in k else v for k, v in inputs.items()}, outputs
+    )
+    model.graph.value_info.append(model.graph.output[0])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, F16), ({"keep": "past*"}, F32), ({"weights_only": True}, F32)]
+)
+async def test_cache_of_fused_attention_takes_the_type_and_is_never_cast(options, expected, out):
+    report = await convert(fused_decoder(), out, dtype="fp16", **options)
+    graph = onnx.load(report.model).graph
+    caches = {i.name: i.type.tensor_type.elem_type for i in [*graph.input[1:], *graph.output[1:]]}
+    assert set(caches.values()) == {expected}
+    assert not any(caches.keys() & {*n.input, *n.output} for n in graph.node if n.op_type == "Cast")
+    assert any("cache" in notice for notice in report.notices) == (expected == F16)
+    assert (await compare(fused_decoder(), report.model)).failures == ()
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "int4"])
+async def test_default_of_an_input_can_still_be_overridden(dtype, out):
+    inputs = ROWS[0] | {"b": [WIDTH, WIDTH]}
+    model = model_of(
+        chain("h = MatMul x a \n y = MatMul h b"), [*map(weight, "ab")], inputs, ROWS[1]
+    )
+    report = await convert(model, out, dtype=dtype)
+    feeds = {"x": np.ones((4, WIDTH), "f4"), "b": np.zeros((WIDTH, WIDTH), "f4")}
+    assert not reference.session(report.model).run(None, feeds)[0].any()
+    assert report.retyped or report.changed
