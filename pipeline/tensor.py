@@ -28,6 +28,8 @@ class Part(NamedTuple):
     group: int
     per_group: int
     """It has this many values for each `group` of its parent's, or fewer for the last."""
+    lines: int = 1
+    """Above 1, it is a matrix of so many rows, and each chunk makes a band of its columns."""
 
 
 class Derivation(NamedTuple):

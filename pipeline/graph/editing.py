@@ -51,13 +51,25 @@ class Editor:
         output: str,
         *,
         first: bool = False,
+        more: Sequence[str] = (),
         **fields: Any,
     ) -> str:
-        """Emit a new node, or with `first` put one that reads only constants before all others."""
+        """Emit a new node, or with `first` put one that reads only constants before all others.
+
+        `more` holds stems for further outputs.
+        """
         name = self.fresh_name(f"{output}/{op}")
         (self._first if first else self._emitted)[scope].append(proto := body(scope).node.add())
-        proto.CopyFrom(helper.make_node(op, inputs, [output], name, **fields))
+        proto.CopyFrom(
+            helper.make_node(op, inputs, [output, *map(self.fresh_name, more)], name, **fields)
+        )
         return output
+
+    def rename_last(self, scope: Scope, old: str, new: str) -> None:
+        """Let the node that was added last make a value that the graph had."""
+        outputs = self._emitted[scope][-1].output
+        assert outputs[0] == old
+        outputs[0] = new
 
     def add_constant(self, scope: Scope, name: str, values: npt.NDArray[Any]) -> str:
         tensor = dtypes.to_proto(values, self.fresh_name(name))

@@ -33,7 +33,9 @@ async def apply(step: Step, group: ChunkGroup, schedule: Schedule, threads: Thre
         return found if found and found[0][1].stage == step.position else ()
 
     if step.phase is Phase.SOURCE:
-        group.chunks = [group.allocate(*planned[:3]) for planned in group.ranges]
+        group.chunks = [
+            group.allocate(*planned[:3]) for planned in group.ranges if not planned.joined
+        ]
     wanted = [c for c in group.chunks if step.position in dict(c.tensor.treatments)]
     for chunk in wanted if step.edits_graph else ():
         computed = [child for child, how in children(chunk) if how.is_computed]

@@ -18,6 +18,7 @@ from convert_large.pipeline.events import Advanced, Span
 from convert_large.pipeline.report import Finding
 from convert_large.pipeline.run import Run
 from convert_large.pipeline.running.apply import apply
+from convert_large.pipeline.running.bands import Joiner
 from convert_large.pipeline.running.buffers import BufferPool
 from convert_large.pipeline.running.schedule import ChunkGroup, ChunkKey, Schedule
 from convert_large.pipeline.running.steps import Step
@@ -74,6 +75,10 @@ class Runner:
                     outbox, next_inbox = new_queue()
                     tasks.start_soon(self._serve, step, inbox, outbox)
                     inbox = next_inbox
+                    if step.position in self._schedule.banded.values():
+                        outbox, next_inbox = new_queue()
+                        tasks.start_soon(self._join_bands, step, inbox, outbox)
+                        inbox = next_inbox
                 async for group in inbox:
                     self._retire(group)
 
@@ -95,6 +100,16 @@ class Runner:
             async with task_group() as workers:
                 for number in range(count):
                     workers.start_soon(self._work, step, number, threads, inbox, outbox)
+        outbox.close()
+
+    async def _join_bands(self, step: Step, inbox: Inbox, outbox: Outbox) -> None:
+        with Joiner(step.position, self._schedule) as joiner, Threads(1) as thread:
+            async with aclosing(_receive(inbox, in_order=True)) as groups:
+                async for group, _ in groups:
+                    start = perf_counter()
+                    await thread.run(joiner.join, group)
+                    group.ready_at = self._span("Transposition", 0, "compute", start)
+                    await outbox.send(group)
         outbox.close()
 
     def _default_workers(self, step: Step) -> int:
@@ -129,7 +144,8 @@ class Runner:
         self._in_flight.remove(group)
         nbytes = sum(chunk.nbytes for chunk in group.ranges)
         self._retired += 1
-        largest = max(group.chunks, key=lambda chunk: chunk.stop - chunk.start).tensor
+        sizes = {chunk.tensor: chunk.stop - chunk.start for chunk in group.chunks}
+        largest = max(sizes, key=sizes.__getitem__, default=group.ranges[0].tensor)
         file = largest.address.file if largest.address else None
         self._pool.give_back(group.release())
         self._run.emit(Advanced(self._run.plan.name, nbytes, largest.source_name, file))

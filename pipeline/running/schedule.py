@@ -26,6 +26,8 @@ class ChunkRange(NamedTuple):
     start: int
     stop: int
     nbytes: int
+    joined: tuple[Tensor, ...] = ()
+    """If any: nothing is read, and these tensors' chunks are made from their bands."""
 
 
 @dataclass(eq=False)
@@ -62,6 +64,8 @@ class Schedule:
         """For each source tensor, the values in each of its chunks but the last."""
         self.children: dict[Tensor, list[tuple[Tensor, Derivation]]] = {}
         """The tensors that an edit of the graph put in each one's place."""
+        self.banded: dict[Tensor, int] = {}
+        """The tensors that are made in several bands, each with the position of its stage."""
         self._leaves: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._with_memory: dict[Tensor, list[Tensor]] = {}
         self._trace_families(plan.tensors)
@@ -69,6 +73,9 @@ class Schedule:
         for root, leaves in self._leaves.items():
             length = self.lengths.get(root) or _chunk_length(root, leaves, plan.chunk_size)
             self.lengths[root], need = length, self._need(root, min(root.size, length))
+            for tensor in self._with_memory[root] if length < root.size else ():
+                if type(step := tensor.origin) is Derivation and step.part and step.part.lines > 1:
+                    self.banded[tensor] = step.stage
             largest, everything = max(largest, need), everything + need
             if need > usual and dtypes.byte_count(root.data_type, length) <= plan.chunk_size:
                 usual = need
@@ -87,17 +94,26 @@ class Schedule:
     def ranges(self, done: Container[ChunkKey]) -> Iterator[ChunkRange]:
         """Yield, in plan order, the source chunks from which something is still to be made."""
         for root, leaves in self._leaves.items():
-            for start in range(0, root.size, length := self.lengths[root]):
-                if not done or any((leaf, leaf.position(start)) not in done for leaf in leaves):
-                    count = min(length, root.size - start)
-                    nbytes = dtypes.byte_count(root.data_type, count)
-                    yield ChunkRange(root, start, start + count, nbytes)
+            length, banded = self.lengths[root], self._banded_of(root)
+            starts = range(0, root.size, length)
+            left = (
+                [s for s in starts if any((t, t.position(s)) not in done for t in leaves)]
+                if done
+                else starts
+            )
+            for start in starts if banded and left else left:  # Each row needs every band.
+                count = min(length, root.size - start)
+                yield ChunkRange(
+                    root, start, start + count, dtypes.byte_count(root.data_type, count)
+                )
+            for start in left if banded else ():
+                yield ChunkRange(root, start, min(start + length, root.size), 0, banded)
 
     def pack(self, done: Container[ChunkKey]) -> list[ChunkGroup]:
         groups: list[ChunkGroup] = []
         room = 0
         for chunk in self.ranges(done):
-            need = self._need(chunk.tensor, chunk.stop - chunk.start)
+            need = self._need(chunk.tensor, chunk.stop - chunk.start, chunk.joined)
             if need > room:
                 room = max(need, self._buffer_size)
                 groups.append(ChunkGroup([], room, len(groups)))
@@ -121,12 +137,20 @@ class Schedule:
                     siblings.sort(key=lambda child: child[1].part_number)
                 tensor = step.parent
 
-    def _need(self, root: Tensor, count: int) -> int:
+    def _banded_of(self, root: Tensor) -> tuple[Tensor, ...]:
+        return (
+            tuple(filter(self.banded.__contains__, self._with_memory[root])) if self.banded else ()
+        )
+
+    def _need(self, root: Tensor, count: int, joined: tuple[Tensor, ...] = ()) -> int:
         """Return the memory for a chunk and all that is made from it.
 
         Reserving it at once means that no later stage waits for a buffer that the source holds.
         """
-        return sum([_memory(tensor, tensor.position(count)) for tensor in self._with_memory[root]])
+        tensors = self._with_memory[root]
+        if joined:
+            tensors = [tensor for tensor in tensors if any(t in joined for t in tensor.lineage())]
+        return sum([_memory(tensor, tensor.position(count)) for tensor in tensors])
 
 
 def _memory(tensor: Tensor, count: int) -> int:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import TensorProto
 
 from convert_large.pipeline import Finding, Plan
 from convert_large.pipeline.graph.flow import Flow, Step
@@ -16,10 +19,12 @@ from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.graph.walk import Value
 from convert_large.pipeline.graph.weights import Weights
 from convert_large.pipeline.numbers import dtypes
-from convert_large.stages.quantize.scheme import CODES, Scheme
-from convert_large.stages.quantize.selection import Site, find_sites
+from convert_large.stages.quantize import selection
+from convert_large.stages.quantize.scheme import CODES, Layout, Scheme
+from convert_large.stages.quantize.selection import Kind, Site
 
 BLOCK_SIZES = (16, 32, 64, 128, 256)  # What onnxruntime's kernels take.
+_OLDEST_OPSET = 7  # Broadcasting began there.
 
 
 @dataclass(frozen=True)
@@ -32,84 +37,147 @@ class QuantizeSettings:
     keep: Keep
 
 
-def choose(
-    plan: Plan, graph: TypedGraph, settings: QuantizeSettings, target: Target | None
-) -> tuple[dict[Site, Scheme], list[Finding]]:
-    """Return each site's scheme, and a finding for each matrix that stays as it is."""
+class Choice:
+    def __init__(
+        self, plan: Plan, graph: TypedGraph, settings: QuantizeSettings, target: Target | None
+    ) -> None:
+        self._plan, self.graph, self._settings, self._target = plan, graph, settings, target
+        self._weights = weights = Weights(Flow(graph), plan.sample)
+        self._anatomy = anatomy = weights.anatomy
+        self._trained = graph.trained()
+        sites = selection.find_sites(anatomy)
+        normalised = anatomy.normalised(weights.origins) if settings.round_activations else set()
+        self.rounding = {site for site in sites if site.step.inputs[0].value in normalised}
+        """Those whose kernel may round its input to 8 bits, where one large feature would wipe out
+        its neighbours."""
+        self.fused = {site for site in sites if self._has_kernel(site)}
+        """Those that one of onnxruntime's operators computes with."""
 
-    def stored(site: Site) -> Hashable:
-        """A tied table and head are stored once, so they must get one scheme."""
-        tensor = plan.tensor_at(graph.constants[site.weight])
-        return (tensor and tensor.stored_at) or site.weight
+        heads = set() if settings.uniform_bits else selection.heads(anatomy)
+        sensitive = set() if settings.uniform_bits else heads | selection.attention_values(anatomy)
+        # A tied table and head are stored once, so they must get one scheme.
+        stored: dict[Hashable, list[Site]] = {}
+        for site in sites:
+            tensor = plan.tensor_at(graph.constants[site.weight])
+            stored.setdefault((tensor and tensor.stored_at) or site.weight, []).append(site)
+        self.schemes: dict[Site, Scheme] = {}
+        self._reasons: dict[Value, str] = {}
+        for tied in stored.values():
+            for site in tied:
+                scheme = self._scheme(site, tied, sensitive, heads)
+                if reason := self._reason_to_leave(site, scheme):
+                    self._reasons[site.weight] = reason
+                else:
+                    self.schemes[site] = scheme
+        self._fuse_experts()
+        self._weigh_inputs()
+        self._explain_the_rest({layer for site in sites for layer in site.layers})
 
-    weights = Weights(flow := Flow(graph), plan.sample)
-    # onnxruntime's quick kernels round their input to 8 bits by blocks, so that one large feature
-    # wipes out its neighbours.
-    normalised = (
-        weights.anatomy.normalised(weights.origins) if settings.round_activations else set()
-    )
-    sites = list(find_sites(weights.anatomy, normalised))
-    favoured = [] if settings.uniform_bits else sites
-    wide = {stored(site) for site in favoured if site.sensitive}
-    unrounded = {stored(site) for site in sites if not (site.is_table or site.is_normalised)}
-    # Even a normalised head's input has outliers.
-    fine = {stored(site) for site in favoured if site.is_head and settings.bits == 8} - unrounded
-    schemes, trained = {}, graph.trained()
-    reasons: dict[Value, str] = {}
-    for site in sites:
-        place = graph.constants[site.weight]
-        source_type, (rows, columns) = place.describe()
-        bits = 8 if stored(site) in wide else settings.bits
-        block = BLOCK_SIZES[0] if stored(site) in fine else settings.block
-        for_dequantize_linear = target is not None and not _has_fused_kernel(target, site)
-        scheme = Scheme(
-            rows,
-            columns,
+    @property
+    def skipped(self) -> list[Finding]:
+        graph = self.graph
+        return [
+            Finding(
+                graph.constants[w].name, "not quantized", math.prod(graph.shapes[w]), 0.0, reason
+            )
+            for w, reason in self._reasons.items()
+        ]
+
+    def _scheme(
+        self, site: Site, tied: list[Site], sensitive: set[Step], heads: set[Step]
+    ) -> Scheme:
+        settings, shape = self._settings, self.graph.shapes[site.weight]
+        products = [other for other in tied if other.kind is Kind.PRODUCT]
+        is_table = len(shape) == 2 and any(other.kind is Kind.TABLE for other in tied)
+        is_sensitive = any(sensitive.issuperset(other.layers) for other in tied)
+        bits = 8 if is_sensitive or (is_table and not settings.uniform_bits) else settings.bits
+        rounds = self.rounding.issuperset(products)
+        # Even a normalised head's input has outliers, and it is rounded by the same blocks.
+        is_fine = settings.bits == 8 and rounds and any(other.step in heads for other in products)
+        is_fused = any(other in self.fused for other in products)
+        is_standard = bits == 4 and site in products and not (is_fused or is_table)
+        return Scheme(
+            shape,
             site.axis,
             bits,
-            block,
+            BLOCK_SIZES[0] if is_fine else settings.block,
             settings.symmetric,
-            for_dequantize_linear,
-            site.data_type,
-            in_halves=bits == 8 and stored(site) in unrounded and not for_dequantize_linear,
+            Layout.STANDARD if is_standard and self._can_dequantize() else Layout.PACKED,
+            site.operand.data_type,
+            in_halves=bits == 8 and is_fused and not rounds,
         )
-        if site.weight in trained:
-            reasons[site.weight] = "a training graph"
-        elif settings.keep.holds(site.node, place):
-            reasons[site.weight] = "`keep`"
-        elif site.weight in weights.overridable:
-            reasons[site.weight] = "being an input's default"
-        elif site.step in weights.exact:
-            reasons[site.weight] = weights.exact[site.step]
-        elif scheme.nbytes >= dtypes.byte_count(source_type, rows * columns):
-            reasons[site.weight] = "being too small to gain"
-        elif target and for_dequantize_linear and not _can_dequantize(target, scheme):
-            reasons[site.weight] = f"the target {target.name}"
-        else:
-            schemes[site] = scheme
-    chosen = {site.node for site in sites}
-    for step in flow.steps:
-        for weight in step.weights if step.node not in chosen and _is_float_layer(step) else ():
-            reasons.setdefault(weight, weights.exact.get(step, f"this use in {step.op}"))
-    skipped = ((graph.constants[weight], reason) for weight, reason in reasons.items())
-    return schemes, [
-        Finding(place.name, "not quantized", math.prod(place.describe()[1]), 0.0, reason)
-        for place, reason in skipped
-    ]
 
+    def _reason_to_leave(self, site: Site, scheme: Scheme) -> str:
+        graph, target, exact = self.graph, self._target, self._weights.exact
+        place, size = graph.constants[site.weight], math.prod(scheme.source)
+        if site.weight in self._trained:
+            return "a training graph"
+        if any(self._settings.keep.holds(step.node, place) for step in (site.step, *site.layers)):
+            return "`keep`"
+        if site.weight in self._weights.overridable:
+            return "being an input's default"
+        if reason := next((exact[step] for step in site.layers if step in exact), ""):
+            return reason
+        if scheme.nbytes >= dtypes.byte_count(place.describe()[0], size):
+            return "being too small to gain"
+        if graph.opsets.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
+            return f"an opset below {_OLDEST_OPSET}"
+        if target and not target.takes("constant", scheme.data_type(CODES)):
+            return f"the target {target.name}"
+        return ""
 
-def _is_float_layer(step: Step) -> bool:
-    """Scales are no weights, and nor are the sines and cosines that attention reads."""
-    return not step.facts.packed and step.op != "GroupQueryAttention"
+    def _has_kernel(self, site: Site) -> bool:
+        op = {Kind.PRODUCT: "MatMulNBits", Kind.EXPERTS: "QMoE"}.get(site.kind)
+        target, data_type = self._target, site.operand.data_type
+        return op is not None and (target is None or target.has_kernel(MICROSOFT, op, data_type))
 
+    def _can_dequantize(self) -> bool:
+        dequantize, target = signature("", "DequantizeLinear", BLOCKED_OPSET), self._target
+        codes = TensorProto.INT4 if self._settings.symmetric else TensorProto.UINT4
+        return bool(
+            target
+            and dequantize
+            and target.takes("constant", codes)
+            and target.supports(dequantize, frozenset(["T1"]), codes)
+        )
 
-def _has_fused_kernel(target: Target, site: Site) -> bool:
-    op = "GatherBlockQuantized" if site.is_table else "MatMulNBits"
-    return target.has_kernel(MICROSOFT, op, site.data_type)
+    def _fuse_experts(self) -> None:
+        """QMoE takes all of a node's weights, in whole blocks, and with 8 bits always rounds."""
+        nodes: dict[Step, list[Site]] = {}
+        for site in (site for site in self.fused if site.kind is Kind.EXPERTS):
+            nodes.setdefault(site.step, []).append(site)
+        for step, sites in nodes.items():
+            count = sum(operand.slot in selection.EXPERT_SLOTS for operand in step.inputs)
+            schemes = [self.schemes[site] for site in sites if site in self.schemes]
+            bits = {scheme.bits for scheme in schemes}
+            if (
+                len(schemes) == count
+                and self.graph.opsets.get("", 0) >= 10  # For TopK.
+                and not step.node.attribute("use_sparse_mixer", 0)
+                and not any(scheme.inner % scheme.block for scheme in schemes)
+                and (bits == {4} or (bits == {8} and sites[0] in self.rounding))
+            ):
+                self.schemes |= {s: replace(self.schemes[s], layout=Layout.EXPERTS) for s in sites}
+            else:
+                self.fused.difference_update(sites)
 
+    def _weigh_inputs(self) -> None:
+        """A norm's gain says how large each of a product's inputs will be, with no data."""
+        graph, gains = self.graph, {}
+        for site, scheme in self.schemes.items():
+            if scheme.bits == 4 and site.kind is Kind.PRODUCT:
+                gain = selection.norm_gain(self._anatomy, site.step.inputs[0].value)
+                readers = self._anatomy.flow.readers[site.weight]
+                if gain and math.prod(graph.shapes[gain]) == scheme.inner and len(readers) == 1:
+                    gains[site] = graph.constants[gain], range(scheme.inner)
+        for site, values in zip(gains, self._plan.sample(gains.values()), strict=True):
+            if np.isfinite(values).all() and (peak := np.abs(values).max()):
+                importance = np.square(values / peak).clip(min=1e-4)
+                self.schemes[site] = replace(self.schemes[site], importance=importance.tobytes())
 
-def _can_dequantize(target: Target, scheme: Scheme) -> bool:
-    dequantize = signature("", "DequantizeLinear", BLOCKED_OPSET)
-    assert dequantize
-    codes = scheme.data_type(CODES)
-    return target.takes("constant", codes) and target.supports(dequantize, frozenset(["T1"]), codes)
+    def _explain_the_rest(self, served: set[Step]) -> None:
+        for step in self._anatomy.layers:
+            # Scales are no weights, and nor are the sines and cosines that attention reads.
+            if step not in served and not step.facts.packed and step.op != "GroupQueryAttention":
+                reason = self._weights.exact.get(step, f"this use in {step.op}")
+                self._reasons |= {w: reason for w in step.weights if w not in self._reasons}

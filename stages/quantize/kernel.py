@@ -1,173 +1,240 @@
-"""Quantize rows of a matrix. Each block gets the scale that fits it best, of the few tried."""
+"""Quantize the blocks of a matrix. numba compiles this, in a process of its own: see native.py.
 
-from __future__ import annotations
+The work is done on a tile whose columns, or lanes, are blocks, so that every loop over the lanes
+becomes vector instructions. No sum is reordered, so all processors give the same bytes.
+"""
+# numba infers the types, and mypy cannot follow its intrinsics.
+# mypy: ignore-errors
 
-import math
-import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
-
-import ml_dtypes
+import numba
 import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from convert_large.pipeline.numbers.casts import widened
-from convert_large.pipeline.numbers.dtypes import Array, numpy_dtype
-from convert_large.stages.pooling import MAX, MIN, Kind, Pooling
-from convert_large.stages.quantize.scheme import Scheme
-
-# The scales of a slab are worked out together, in few calls. Its values are then rounded a tile at
-# a time, so that the passes stay in the core's cache. Rows of 4096 would collide there.
-_SLAB, _TILE = 768_000, 256_000
+F, U = np.float32, np.uint32
+LANES, PITCH, LARGEST_BLOCK = 256, 272, 256  # A pitch of 256 would collide in the cache.
+FLOAT, FLOAT16 = 1, 10  # As in ONNX.
 # With 15 steps, finer steps are worth more than the few extreme values that they cut off.
-_SHRINK = {4: 0.97, 8: 1.0}
-_per_thread = threading.local()
+SHRINKS = (F(1.02), F(0.96), F(0.9), F(0.84))
+
+inlined = numba.njit(inline="always", error_model="numpy")
 
 
-class NotFiniteError(Exception):
-    pass
+@intrinsic(prefer_literal=True)
+def on_stack(context, size):
+    def generate(context, builder, signature, arguments):
+        item = context.get_data_type(types.float32)
+        return cgutils.alloca_once(builder, item, size=size.literal_value)
+
+    return types.CPointer(types.float32)(size), generate
 
 
-@dataclass
-class Quantized:
-    """One item for each value or block, shaped as the rows are, but padded to whole blocks."""
+@intrinsic
+def as_pointer(context, pointer, item):
+    result = types.CPointer(item.instance_type)
 
-    codes: Array
-    scales: Array
-    zeros: Array
-    largest: float = 0.0
-    norm: float = 0.0
-    error_norm: float = 0.0
+    def generate(context, builder, signature, arguments):
+        return builder.bitcast(arguments[0], context.get_value_type(result))
+
+    return result(pointer, item), generate
 
 
-def quantize(rows: Array, scheme: Scheme) -> Quantized:
-    block, axis, scale_dtype = scheme.block, scheme.axis, numpy_dtype(scheme.scale_type)
-    if padding := -rows.shape[axis] % block:
-        rows = np.pad(rows, [(0, 0), (0, padding)] if axis else [(0, padding), (0, 0)])
-    per_block = list(rows.shape)
-    per_block[axis] //= block
-    result = Quantized(
-        np.empty(rows.shape, np.uint8),
-        np.empty(per_block, scale_dtype),
-        np.empty(per_block, np.uint8),
-    )
-    # numpy is only quick along long rows, so each block is made a column: (bands, block, columns).
-    values, codes = (
-        array.reshape(1, -1, block).transpose(0, 2, 1)
-        if axis
-        else array.reshape(-1, block, rows.shape[1])
-        for array in (rows, result.codes)
-    )
-    scales, zeros = (a.reshape(len(values), 1, -1) for a in (result.scales, result.zeros))
-    for slab in _cut(values.shape, _SLAB):
-        x = values[slab]
-        if x.dtype != np.float32 or not x.flags.c_contiguous:
-            x = _scratch("slab", x.shape)
-            for tile in _cut(x.shape, _TILE):
-                part = values[slab][tile]
-                x[tile] = widened(part.swapaxes(1, 2)).swapaxes(1, 2) if axis else widened(part)
-        scales[slab], zeros[slab] = _fit(x, codes[slab], scheme, result)
-    return result
+@inlined
+def clamp(value, low, high):
+    """NaN becomes `low`."""
+    value = value if value > low else low
+    return value if value < high else high
 
 
-def _cut(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
-    """Yield boxes of whole blocks, with at most `size` values each."""
-    width = min(shape[2], size // shape[1])
-    bands = size // (shape[1] * width)
-    for band, left in product(range(0, shape[0], bands), range(0, shape[2], width)):
-        yield np.s_[band : band + bands, :, left : left + width]
+@inlined
+def rounded(value):
+    return value + F(3 << 22) - F(3 << 22)
 
 
-def _scratch(name: str, shape: tuple[int, ...]) -> Array:
-    """Return this thread's array of that name. Under Dask's malloc settings, new ones are slow."""
-    size, arrays = math.prod(shape), vars(_per_thread)
-    if name not in arrays or arrays[name].size < size:
-        arrays[name] = np.empty(size, np.float32)
-    array: Array = arrays[name][:size].reshape(shape)
-    return array
+@inlined
+def from_float32(bits):
+    return U(bits).view(F)
 
 
-def _fit(x: Array, codes: Array, scheme: Scheme, result: Quantized) -> tuple[Array, Array]:
-    """Fill in the codes, and return the scales and zero points."""
-    top, middle = 2**scheme.bits - 1, 2 ** (scheme.bits - 1)
-    limits = ml_dtypes.finfo(result.scales.dtype)  # type: ignore[no-untyped-call]
-    # The range includes zero, so that zero is exact.
-    low, high = np.minimum(_per_block(MIN, x), 0), np.maximum(_per_block(MAX, x), 0)
-    lowest, highest = float(low.min()), float(high.max())
-    if not math.isfinite(lowest + highest):
-        raise NotFiniteError
-    result.largest = max(result.largest, lowest, highest, key=abs)
-    if scheme.symmetric:
-        scale, zero = np.maximum(high / (middle - 1), low / -middle), np.full_like(low, middle)
-    else:
-        scale = high / top - low / top
-    scale = np.maximum(scale * _SHRINK[scheme.bits], max(float(limits.smallest_subnormal), 1e-37))
-    scale = widened(scale.astype(result.scales.dtype))
-    if not scheme.symmetric:
-        zero = np.rint(top / 2 - (low / 2 + high / 2) / scale).clip(0, top)
-
-    error_square, overlap, step_square = _round(x, codes, scale, zero, top)
-    # Given the codes, least squares gives the best scale.
-    with np.errstate(over="ignore"):
-        fitted = scale * (1 + overlap / np.maximum(step_square, 1))
-        fitted = fitted.clip(limits.smallest_subnormal, limits.max / middle).astype(
-            result.scales.dtype
-        )
-    fitted[step_square == 0] = 0  # So that no kernel leaves a rounding error in a block of zeros.
-    change = widened(fitted) / scale - 1
-    square_scale = np.square(scale, dtype=np.float64)
-    left_over = error_square - change * (2 * overlap - change * step_square)
-    result.error_norm = math.hypot(result.error_norm, _root_sum(left_over * square_scale))
-    result.norm = math.hypot(
-        result.norm, _root_sum((error_square + 2 * overlap + step_square) * square_scale)
-    )
-    return fitted, zero
+@inlined
+def from_bfloat16(bits):
+    return U(U(bits) << U(16)).view(F)
 
 
-def _round(x: Array, codes: Array, scale: Array, zero: Array, top: int) -> Array:
-    """Fill in the codes. Return each block's sums of error², error · step and step².
-
-    They are in units of the scale, where no square can overflow.
-    """
-    inverse, lowest, highest = 1 / scale, -zero, top - zero
-    sums = np.zeros((3, *scale.shape), np.float32)
-    for tile in _cut(x.shape, _TILE):
-        errors = np.multiply(x[tile], inverse[tile], out=_scratch("errors", x[tile].shape))
-        steps = np.rint(errors, out=_scratch("steps", errors.shape))
-        np.maximum(np.minimum(steps, highest[tile], out=steps), lowest[tile], out=steps)
-        errors -= steps
-        # With 255 steps the errors do not follow the values, and a refit would gain nothing.
-        pairs = {0: (errors, errors), 1: (errors, steps), 2: (steps, steps)}
-        for index in pairs if top < 255 else (0, 2):
-            np.einsum("abc,abc->ac", *pairs[index], out=sums[index][tile][:, 0])
-        codes[tile] = np.add(steps, zero[tile], out=steps).astype(np.uint8)
-    return sums
+@inlined
+def from_float16(bits):
+    magnitude = U(U(bits) & U(0x7FFF))
+    normal = U((magnitude << U(13)) + U(0x38000000 if magnitude < 0x7C00 else 0x70000000)).view(F)
+    value = F(np.int32(magnitude)) * F(2**-24) if magnitude < 0x400 else normal
+    return -value if bits & 0x8000 else value
 
 
-def _per_block(kind: Kind, x: Array) -> Array:
-    bands, block, columns = x.shape
-    ((_, _, folded),) = Pooling(kind, (bands * block, columns), (block, 1)).fold(x.reshape(-1))
-    return folded[:, None]
-
-
-def _root_sum(squares: Array) -> float:
-    return math.sqrt(max(float(squares.sum()), 0))
-
-
-def pack(items: Array, scheme: Scheme) -> Array:
-    """Return codes or zero points as the bytes that the scheme stores."""
-    axis = scheme.axis
-    if scheme.for_dequantize_linear:
-        items, axis = items.reshape(1, -1), 1
-        if scheme.symmetric:
-            items = items ^ 2 ** (scheme.bits - 1)  # Two's complement.
-    if scheme.stored_bits == 8:
-        return items
-    if items.shape[axis] % 2:
-        items = np.pad(items, [(0, 0), (0, 1)] if axis else [(0, 1), (0, 0)])
+@inlined
+def load(tile, source, widen, start, depth, lanes, columns, axis):
     if axis:
-        pairs = np.ascontiguousarray(items).view("<u2")
-        packed: Array = (pairs | pairs >> 4).astype(np.uint8)
+        for j in range(lanes):
+            for i in range(depth):
+                tile[i * PITCH + j] = widen(source[start + j * columns + i])
     else:
-        packed = items[0::2] | items[1::2] * np.uint8(16)
-    return packed
+        for i in range(depth):
+            for j in range(lanes):
+                tile[i * PITCH + j] = widen(source[start + i * columns + j])
+
+
+@inlined
+def storable(scale, scale_type):
+    """Round a scale to its type, so that the codes suit what is stored."""
+    dropped = U(0 if scale_type == FLOAT else 13 if scale_type == FLOAT16 else 16)
+    scale = U(U(F(scale).view(U) + (U(1) << dropped >> U(1))) >> dropped << dropped).view(F)
+    subnormal = clamp(scale + F(0.5) - F(0.5), F(2**-24), F(1))
+    if scale_type == FLOAT16:
+        return subnormal if scale < F(2**-14) else clamp(scale, F(0), F(65504))
+    return clamp(scale, F(2**-123), F(np.inf))
+
+
+@inlined
+def zero_point(low, high, scale, top, symmetric):
+    centred = rounded(clamp(top * F(0.5) - (low * F(0.5) + high * F(0.5)) / scale, F(0), top))
+    return (top + F(1)) * F(0.5) if symmetric else centred
+
+
+@inlined
+def measure(tile, block, lanes, low, high):
+    """The range includes zero, so that zero is exact."""
+    for j in range(lanes):
+        low[j] = high[j] = 0
+    for first in range(0, block, 8):
+        for j in range(lanes):
+            least, most = low[j], high[j]
+            for i in range(8):
+                value = tile[(first + i) * PITCH + j]
+                least, most = value if value < least else least, value if value > most else most
+            low[j], high[j] = least, most
+
+
+@inlined
+def search(tile, block, lanes, low, high, importance, top, symmetric, scale, zero):
+    """Try a few scales, refit each to its codes by least squares, and keep the best."""
+    plain, best, inverse, point = on_stack(256), on_stack(256), on_stack(256), on_stack(256)
+    overlap, square = on_stack(256), on_stack(256)
+    for j in range(lanes):
+        plain[j], best[j] = scale[j], F(0)
+    for shrink in SHRINKS:
+        for j in range(lanes):
+            inverse[j], overlap[j], square[j] = F(1) / (plain[j] * shrink), F(0), F(0)
+            point[j] = zero_point(low[j], high[j], plain[j] * shrink, top, symmetric)
+        for first in range(0, block, 8):
+            for j in range(lanes):
+                a, b, lowest, highest = overlap[j], square[j], -point[j], top - point[j]
+                for i in range(8):
+                    value = tile[(first + i) * PITCH + j] * inverse[j]
+                    step = rounded(clamp(value, lowest, highest))
+                    weighted = step * importance[first + i]
+                    a, b = a + weighted * value, b + weighted * step
+                overlap[j], square[j] = a, b
+        for j in range(lanes):
+            factor = shrink * overlap[j] / square[j]
+            explained = factor * shrink * overlap[j]
+            is_better = explained > best[j]
+            best[j] = explained if is_better else best[j]
+            scale[j] = plain[j] * factor if is_better else scale[j]
+            zero[j] = point[j] if is_better else zero[j]
+
+
+@inlined
+def encode(tile, block, lanes, scale, zero, top, bits, words, errors, norms):
+    """Pack the codes into words. The sums are in units of the scale, where none overflows."""
+    for j in range(lanes):
+        errors[j] = norms[j] = 0
+    for first in range(0, block, 8):
+        for j in range(lanes):
+            inverse, error, norm, even, odd = F(1) / scale[j], errors[j], norms[j], U(0), U(0)
+            for i in range(8):
+                value = tile[(first + i) * PITCH + j] * inverse
+                step = rounded(clamp(value, -zero[j], top - zero[j]))
+                error, norm = error + (value - step) * (value - step), norm + value * value
+                code = U(U(np.int32(step + zero[j])) << U(U(i % 4) * U(bits)))
+                even, odd = (U(even | code), odd) if i < 4 else (even, U(odd | code))
+            errors[j], norms[j] = error, norm
+            words[first // 4 * PITCH + j] = U(even | odd << U(16)) if bits == 4 else even
+            words[(first // 4 + 1) * PITCH + j] = odd
+
+
+_FLOATS, _INTEGER = types.CPointer(types.float32), types.int64
+_OUTPUTS = types.CPointer(types.uint32), _FLOATS, types.CPointer(types.uint8)
+
+
+@numba.cfunc(
+    types.void(_FLOATS, _FLOATS, *_OUTPUTS, types.CPointer(types.float64), *[_INTEGER] * 8),
+    error_model="numpy",
+)
+def quantize(
+    source, importance, codes, scales, zeros, totals,
+    rows, columns, axis, source_type, scale_type, bits, block, symmetric,
+):  # fmt: skip
+    """Blocks run along `axis`. Each result has a row for each index of the other axis.
+
+    `totals` gets the sums of the squared errors and values, and the least and greatest value.
+    """
+    inner, outer = (columns, rows) if axis else (rows, columns)
+    blocks, top, width = -(-inner // block), F((1 << bits) - 1), 32 if axis else LANES
+    tile, words = on_stack(256 * 272), as_pointer(on_stack(64 * 272), U)
+    low, high, scale, zero = on_stack(256), on_stack(256), on_stack(256), on_stack(256)
+    errors, norms, strips = on_stack(256), on_stack(256), -(-outer // width)
+    error = norm = least = most = 0.0
+    for number in range(blocks * strips):  # In the order in which the source lies in memory.
+        band = number % blocks if axis else number // strips
+        first = (number // blocks if axis else number % strips) * width
+        depth, lanes = min(block, inner - band * block), min(width, outer - first)
+        start = first * columns + band * block if axis else band * block * columns + first
+        if source_type == FLOAT:
+            load(tile, as_pointer(source, U), from_float32, start, depth, lanes, columns, axis)
+        elif source_type == FLOAT16:
+            load(
+                tile,
+                as_pointer(source, np.uint16),
+                from_float16,
+                start,
+                depth,
+                lanes,
+                columns,
+                axis,
+            )
+        else:
+            load(
+                tile,
+                as_pointer(source, np.uint16),
+                from_bfloat16,
+                start,
+                depth,
+                lanes,
+                columns,
+                axis,
+            )
+        for index in range(depth * PITCH, block * PITCH):
+            tile[index] = 0
+        measure(tile, block, lanes, low, high)
+        for j in range(lanes):
+            reach = max(high[j] / (top * F(0.5) - F(0.5)), -low[j] / (top * F(0.5) + F(0.5)))
+            scale[j] = storable(reach if symmetric else high[j] / top - low[j] / top, scale_type)
+            zero[j] = zero_point(low[j], high[j], scale[j], top, symmetric)
+        if bits == 4:  # With 255 steps there is nothing to gain.
+            weights = on_stack(256)
+            for i in range(block):
+                weights[i] = importance[band * block + i]
+            search(tile, block, lanes, low, high, weights, top, symmetric, scale, zero)
+            for j in range(lanes):
+                scale[j] = storable(scale[j], scale_type)
+        encode(tile, block, lanes, scale, zero, top, bits, words, errors, norms)
+        per_block, spacing = block * bits // 32, 8 // bits * PITCH
+        for j in range(lanes):
+            at = (first + j) * blocks + band
+            for word in range(per_block):
+                codes[at * per_block + word] = words[word * spacing + j]
+            # A scale of 0, so that no runtime leaves a rounding error in a block of zeros.
+            scales[at], zeros[at] = scale[j] if low[j] < high[j] else F(0), np.uint8(zero[j])
+            unit = np.float64(scale[j]) ** 2
+            error, norm = error + unit * errors[j], norm + unit * norms[j]
+            least, most = min(least, low[j]), max(most, high[j])
+    totals[0], totals[1], totals[2], totals[3] = error, norm, least, most

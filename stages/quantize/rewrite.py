@@ -1,61 +1,71 @@
-"""Replace products and lookups by operators that read the packed weights."""
+"""Replace the uses of weights by operators that read the packed ones."""
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from convert_large.pipeline import Plan
 from convert_large.pipeline.graph.editing import Editor
 from convert_large.pipeline.graph.operators import MICROSOFT
-from convert_large.pipeline.graph.types import TypedGraph
-from convert_large.pipeline.graph.walk import Scope, Value
+from convert_large.pipeline.graph.walk import Node, Scope, Value
 from convert_large.pipeline.numbers import dtypes
-from convert_large.stages.quantize.scheme import CODES, LOW_CODES, LOW_ZEROS, SCALES, ZEROS, Scheme
-from convert_large.stages.quantize.selection import Site
+from convert_large.stages.quantize.choice import Choice
+from convert_large.stages.quantize.expansion import expand
+from convert_large.stages.quantize.scheme import (
+    CODES,
+    LOW_CODES,
+    LOW_ZEROS,
+    SCALES,
+    ZEROS,
+    Layout,
+    Scheme,
+)
+from convert_large.stages.quantize.selection import EXPERT_SLOTS, Kind, Site
 
-_INT8_COMPUTE = 4  # The accuracy level at which MatMulNBits rounds its input.
-
-Call = tuple[str, list[str], dict[str, Any]]
-"""A node that is yet to get its output's name: the operator, inputs and attributes."""
+_ROUNDED_INPUT, _NORMALISE = {"accuracy_level": 4}, "normalize_routing_weights"
 
 
 class Rewrite:
-    def __init__(self, plan: Plan, graph: TypedGraph) -> None:
-        self._plan, self._graph, self._editor = plan, graph, Editor(graph)
-        self._stored = cache(self._store)
-        self._arranged = cache(self._arrange)
+    def __init__(self, plan: Plan, choice: Choice) -> None:
+        self._plan, self._choice, self._graph = plan, choice, choice.graph
+        self._editor = Editor(self._graph)
+        self._stored, self._expanded = cache(self._store), cache(self._expand)
+        self._constants: dict[object, str] = {}
 
-    def apply(self, schemes: dict[Site, Scheme]) -> None:
-        sites = {site.node: site for site in schemes}
-        replaced = []
-        for nodes in self._graph.order.values():
-            for node in nodes:
-                if site := sites.get(node):
-                    replaced.append(node.scope.resolve(node.inputs[0 if site.is_table else 1]))
-                    self._replace(site, schemes[site])
-                else:
-                    self._editor.keep(node)
+    def apply(self) -> None:
+        choice, sites, replaced = self._choice, dict[Node, list[Site]](), []
+        for site in choice.schemes:
+            sites.setdefault(site.node, []).append(site)
+            replaced.append(site.node.scope.resolve(site.node.inputs[site.operand.slot]))
+        for node in (node for nodes in self._graph.order.values() for node in nodes):
+            if node in sites:
+                self._replace(node, sites[node])
+            else:
+                self._editor.keep(node)
         self._editor.remove_unread(replaced)
         self._editor.finish()
-        if MICROSOFT not in self._graph.opsets and not all(
-            s.for_dequantize_linear for s in schemes.values()
-        ):
+        if MICROSOFT not in self._graph.opsets and not choice.fused.isdisjoint(choice.schemes):
             self._graph.model.opset_import.add(domain=MICROSOFT, version=1)
 
-    def _replace(self, site: Site, scheme: Scheme) -> None:
-        if scheme.for_dequantize_linear:
-            self._dequantize(site, scheme, self._stored(site.weight, scheme)[0])
-        elif site.is_table:
-            self._gather(site, scheme)
+    def _replace(self, node: Node, sites: list[Site]) -> None:
+        site, scheme = sites[0], self._choice.schemes[sites[0]]
+        if site.kind is Kind.TABLE:
+            self._editor.rename_last(node.scope, self._look_up(site, scheme), node.outputs[0])
+        elif site.kind is Kind.PRODUCT and site in self._choice.fused:
+            self._editor.rename_last(node.scope, self._multiply(site, scheme), node.outputs[0])
+        elif site in self._choice.fused:
+            self._fuse_experts(node, sites)
         else:
-            self._multiply(site, scheme)
+            for site in sites:
+                node.proto.input[site.operand.slot] = self._floats(site)
+            self._editor.keep(node)
 
-    def _store(self, weight: Value, scheme: Scheme) -> list[list[str]]:
-        """Add the tensors that the chunk half fills. Name each matrix's codes, scales and zeros."""
+    def _store(self, weight: Value, scheme: Scheme) -> dict[str, str]:
+        """Add the tensors that the chunk half fills, and return their names by role."""
         names, whole = {}, self._plan.tensor_at(self._graph.constants[weight])
         assert whole
         for role in scheme.roles:
@@ -65,96 +75,109 @@ class Rewrite:
             proto = TensorProto(name=names[role], data_type=data_type, dims=scheme.shape(role))
             self._plan.mark_part(proto, whole, scheme.part(role))
             self._editor.add_initializer(weight[0], proto)
-        matrices = [(CODES, SCALES, ZEROS), (LOW_CODES, SCALES, LOW_ZEROS)][: 1 + scheme.in_halves]
-        return [[names[role] for role in roles if role in names] for roles in matrices]
+        return names
 
-    def _arrange(self, weight: Value, scheme: Scheme) -> list[list[str]]:
-        """Return the parts as MatMulNBits takes them. onnxruntime folds these nodes as it loads.
-
-        Stored in the source's row order, a matrix streams, and serves as a table as well.
-        """
-        scope, matrices = weight[0], self._stored(weight, scheme)
-        turned = cache(
-            lambda n: n if scheme.axis else self._add(scope, "Transpose", [n], first=True)
+    def _multiply(self, site: Site, scheme: Scheme) -> str:
+        node, parts = site.node, self._stored(site.weight, scheme)
+        add = partial(self._add, node.scope, node.outputs[0])
+        data = add("Transpose", node.inputs[0]) if node.attribute("transA", 0) else node.inputs[0]
+        fields = {"K": scheme.inner, "N": scheme.outer[0], "bits": scheme.stored_bits}
+        fields |= {"block_size": scheme.block} | (
+            _ROUNDED_INPUT if site in self._choice.rounding else {}
         )
-        dims = [scheme.outer, scheme.blocks, scheme.block * scheme.stored_bits // 8]
-        shape = self._editor.add_constant(scope, f"{matrices[0][0]}_shape", np.array(dims, "i8"))
-        return [
-            [self._add(scope, "Reshape", [turned(codes), shape], first=True), *map(turned, rest)]
-            for codes, *rest in matrices
-        ]
 
-    def _multiply(self, site: Site, scheme: Scheme) -> None:
-        node, scope = site.node, site.node.scope
-        data, alpha, beta = (
-            node.inputs[0],
-            node.attribute("alpha", 1.0),
-            node.attribute("beta", 1.0),
+        def product(*roles: str) -> str:
+            names = (parts[role] for role in roles if role in parts)
+            return add("MatMulNBits", data, *names, domain=MICROSOFT, **fields)
+
+        def times(name: str, factor: float) -> str:
+            values = np.array(factor, dtypes.numpy_dtype(scheme.scale_type))
+            return name if factor == 1 else add("Mul", name, values)
+
+        result = product(CODES, SCALES, ZEROS)
+        if scheme.in_halves:
+            result = add("Add", times(result, 16), product(LOW_CODES, SCALES, LOW_ZEROS))
+        result = times(result, node.attribute("alpha", 1.0))
+        if (bias := "".join(node.inputs[2:3])) and (beta := node.attribute("beta", 1.0)):
+            result = add("Add", result, times(bias, beta))
+        return result
+
+    def _look_up(self, site: Site, scheme: Scheme) -> str:
+        """Pick the rows first, and expand only those."""
+        node, add = site.node, partial(self._add, site.node.scope, site.node.outputs[0])
+        stored = self._stored(site.weight, scheme)
+        rows = {role: add(node.op, name, node.inputs[1]) for role, name in stored.items()}
+        shape, ends = add("Shape", rows[SCALES]), (np.array([0], "i8"), np.array([-1], "i8"))
+        is_old = self._graph.opsets[""] < 10
+        outer = add("Slice", shape, starts=[0], ends=[-1]) if is_old else add("Slice", shape, *ends)
+        return expand(
+            add, rows, scheme, add("Concat", outer, np.array([scheme.inner], "i8"), axis=0)
         )
-        if node.attribute("transA", 0):
-            data = self._add(scope, "Transpose", [data])
-        fields = {"K": scheme.inner, "N": scheme.outer, **_packing(scheme)}
-        fields |= {"accuracy_level": _INT8_COMPUTE} if site.is_normalised else {}
-        matrices = self._arranged(site.weight, scheme)
-        call = self._joined(site, [("MatMulNBits", [data, *parts], fields) for parts in matrices])
-        if alpha != 1:
-            call = self._times(site, self._call(scope, call), alpha)
-        if (bias := "".join(node.inputs[2:3])) and beta:
-            bias = bias if beta == 1 else self._call(scope, self._times(site, bias, beta))
-            call = "Add", [self._call(scope, call), bias], {}
-        self._editor.add(scope, call[0], call[1], node.outputs[0], **call[2])
 
-    def _gather(self, site: Site, scheme: Scheme) -> None:
-        node, scope, fields = site.node, site.node.scope, {"quantize_axis": 1, **_packing(scheme)}
-        lookups: list[Call] = [
-            ("GatherBlockQuantized", [codes, node.inputs[1], *rest], fields)
-            for codes, *rest in self._stored(site.weight, scheme)
-        ]
-        call = self._joined(site, lookups)
-        if scheme.inner % scheme.block:  # Drop the padding.
-            columns = self._editor.add_constant(
-                scope, "columns", np.arange(scheme.inner, dtype="i8")
+    def _floats(self, site: Site) -> str:
+        """Return the weight as its node wants it."""
+        scheme, node = self._choice.schemes[site], site.node
+        add = partial(self._add, node.scope, site.weight[1])
+        weight, is_standard = self._expanded(site.weight, scheme), scheme.layout is Layout.STANDARD
+        if site.kind is Kind.PRODUCT and (scheme.axis or not is_standard) != node.attribute(
+            "transB", 0
+        ):
+            weight = add("Transpose", weight)
+        if is_standard and site not in self._choice.rounding:
+            weight = add("Max", weight)  # Or onnxruntime fuses a product that rounds its input.
+        return weight
+
+    def _expand(self, weight: Value, scheme: Scheme) -> str:
+        # Beside the weights: onnxruntime fails to load a node that reads them from an outer graph.
+        add, parts = partial(self._add, *weight, first=True), self._stored(weight, scheme)
+        if scheme.layout is Layout.STANDARD:
+            return add(
+                "DequantizeLinear", *parts.values(), axis=scheme.axis, block_size=scheme.block
             )
-            call = "Gather", [self._call(scope, call), columns], {"axis": -1}
-        self._editor.add(scope, call[0], call[1], node.outputs[0], **call[2])
+        return expand(add, parts, scheme, np.array([*scheme.outer, scheme.inner], np.int64))
 
-    def _joined(self, site: Site, calls: list[Call]) -> Call:
-        """Return the one call, or the sum of those for the high and the low four bits."""
-        if len(calls) == 1:
-            return calls[0]
-        high, low = (self._call(site.node.scope, call) for call in calls)
-        return "Add", [self._call(site.node.scope, self._times(site, high, 16)), low], {}
-
-    def _times(self, site: Site, name: str, factor: float) -> Call:
-        values = np.array(factor, dtypes.numpy_dtype(site.data_type))
-        return "Mul", [name, self._editor.add_constant(site.node.scope, "factor", values)], {}
-
-    def _call(self, scope: Scope, call: Call) -> str:
-        return self._add(scope, call[0], call[1], **call[2])
-
-    def _dequantize(self, site: Site, scheme: Scheme, parts: list[str]) -> None:
-        node, scope = site.node, site.node.scope
-        if site.is_table and scheme.bits == 8:  # Pick the rows first, and expand only those.
-            rows = [self._add(scope, "Gather", [part, node.inputs[1]]) for part in parts]
-            self._editor.add(
-                scope, "DequantizeLinear", rows, node.outputs[0], axis=-1, block_size=scheme.block
+    def _fuse_experts(self, node: Node, sites: list[Site]) -> None:
+        """QMoE takes codes, scales and a bias for each layer, and then the zero points."""
+        inputs = [*node.inputs[:2], *[""] * 12]
+        sites.sort(key=lambda site: site.operand.slot)
+        for site in sites:
+            scheme, number = self._choice.schemes[site], EXPERT_SLOTS.index(site.operand.slot)
+            parts, bias = (
+                self._stored(site.weight, scheme),
+                node.inputs[site.operand.slot + 1 :][:1],
             )
-            return
-        # Beside the weights: onnxruntime fails to load one that reads them from an outer graph.
-        home, fields = site.weight[0], {"axis": scheme.axis, "block_size": scheme.block}
-        weight = self._add(home, "DequantizeLinear", parts, first=home is not scope, **fields)
-        if not site.is_table and scheme.axis != node.attribute("transB", 0):
-            weight = self._add(scope, "Transpose", [weight])
-        if not (site.is_table or site.is_normalised):
-            # onnxruntime would fuse the two into a product that rounds its input.
-            weight = self._add(scope, "Max", [weight])
-        node.proto.input[0 if site.is_table else 1] = weight
-        self._editor.keep(node)
+            inputs[2 + 3 * number : 5 + 3 * number] = parts[CODES], parts[SCALES], "".join(bias)
+            inputs[11 + number] = parts.get(ZEROS, "")
+        fields = {
+            "expert_weight_bits": scheme.bits,
+            "block_size": scheme.block,
+            "weights_prepacked": 0,
+        }
+        fields |= _ROUNDED_INPUT if site in self._choice.rounding else {}
+        normalises, own = node.attribute(_NORMALISE, 0), node.proto.attribute
+        fields |= {a.name: helper.get_attribute_value(a) for a in own} | {_NORMALISE: 1}
+        add = partial(self._add, node.scope, node.outputs[0])
+        result = add("QMoE", *inputs, domain=MICROSOFT, **fields)
+        if not normalises:  # On a CPU, QMoE makes the chosen shares add up to 1 in any case.
+            k, dtype = node.attribute("k", 1), dtypes.numpy_dtype(scheme.scale_type)
+            chosen = self._editor.fresh_name(f"{result}_shares")
+            shares = add("Softmax", node.inputs[1], axis=1)
+            top = [shares, self._constant(node.scope, np.array([k], "i8"))]
+            self._editor.add(node.scope, "TopK", top, chosen, more=[f"{chosen}_indices"])
+            rows = add(
+                "Reshape", result, np.array([-1, self._choice.schemes[sites[0]].inner], "i8")
+            )
+            rows = add("Mul", rows, add("MatMul", chosen, np.ones((k, 1), dtype)))
+            result = add("Reshape", rows, add("Shape", result))
+        self._editor.rename_last(node.scope, result, node.outputs[0])
 
-    def _add(self, scope: Scope, op: str, inputs: list[str], **fields: Any) -> str:
-        name = self._editor.fresh_name(f"{inputs[0]}_{op.lower()}")
-        return self._editor.add(scope, op, inputs, name, **fields)
+    def _add(self, scope: Scope, stem: object, op: str, *inputs: Any, **fields: Any) -> str:
+        names = [name if isinstance(name, str) else self._constant(scope, name) for name in inputs]
+        return self._editor.add(
+            scope, op, names, self._editor.fresh_name(f"{stem}_{op.lower()}"), **fields
+        )
 
-
-def _packing(scheme: Scheme) -> dict[str, Any]:
-    return {"domain": MICROSOFT, "bits": scheme.stored_bits, "block_size": scheme.block}
+    def _constant(self, scope: Scope, values: dtypes.Array) -> str:
+        if (key := (scope, values.dtype, values.shape, values.tobytes())) not in self._constants:
+            self._constants[key] = self._editor.add_constant(scope, "constant", values)
+        return self._constants[key]

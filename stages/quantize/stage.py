@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Iterable
 from typing import cast
 
-from convert_large.pipeline import Chunk, Loss, Plan, SettingsError, Stage, Tensor
+from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, StageError, Tensor
 from convert_large.pipeline.graph.annotations import mend_value_info
 from convert_large.pipeline.graph.inlining import inlined
 from convert_large.pipeline.graph.opsets import raise_opset
@@ -16,10 +16,11 @@ from convert_large.pipeline.graph.targets import TargetSpec, load_target, target
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.numbers.sizes import MIB
 from convert_large.pipeline.stage import Tuning
-from convert_large.stages.quantize.choice import BLOCK_SIZES, QuantizeSettings, choose
-from convert_large.stages.quantize.kernel import NotFiniteError, pack, quantize
+from convert_large.stages.quantize.choice import BLOCK_SIZES, Choice, QuantizeSettings
+from convert_large.stages.quantize.native import CompilerError
+from convert_large.stages.quantize.packing import Quantized, quantize
 from convert_large.stages.quantize.rewrite import Rewrite
-from convert_large.stages.quantize.scheme import CODES, LOW_CODES, LOW_ZEROS, SCALES, ZEROS, Scheme
+from convert_large.stages.quantize.scheme import CODES, Layout, Scheme
 
 BITS = {"int4": 4, "int8": 8}
 
@@ -32,7 +33,8 @@ class Quantize(Stage):
 
     concurrency = None
     borrows = True
-    _tuning = Tuning(takes_turns=True, scratch=16 * MIB)
+    _tuning = Tuning(takes_turns=True, scratch=3 * MIB)
+    _kernel_version = 1
 
     def __init__(
         self,
@@ -76,18 +78,16 @@ class Quantize(Stage):
         model = inlined(plan.model, self._settings.keep.ops)
         graph = TypedGraph(model, plan.walk)
         plan.notices += self._settings.keep.unmatched(graph.walk)
-        schemes, skipped = choose(plan, graph, self._settings, target)
-        if (
-            any(scheme.for_dequantize_linear for scheme in schemes.values())
-            and graph.opsets[""] < BLOCKED_OPSET
-        ):
+        choice = Choice(plan, graph, self._settings, target)
+        layouts = {scheme.layout for scheme in choice.schemes.values()}
+        if Layout.STANDARD in layouts and graph.opsets[""] < BLOCKED_OPSET:
             raise_opset(model, BLOCKED_OPSET)
             plan.notices.append(f"The opset rose from {graph.opsets['']} to {BLOCKED_OPSET}.")
-            schemes, skipped = choose(plan, graph := TypedGraph(model), self._settings, target)
-        plan.findings += skipped
-        if schemes:
+            choice = Choice(plan, graph := TypedGraph(model), self._settings, target)
+        plan.findings += (skipped := choice.skipped)
+        if choice.schemes:
             inputs = [info.name for info in model.graph.input]
-            Rewrite(plan, graph).apply(schemes)
+            Rewrite(plan, choice).apply()
             if gone := sorted(set(inputs).difference(info.name for info in model.graph.input)):
                 plan.notices.append(
                     f"The source lists every weight as an input too. The quantized ones, such as "
@@ -109,38 +109,28 @@ class Quantize(Stage):
         return "quantize"
 
     def process(self, chunk: Chunk) -> None:
-        results: dict[Scheme, dict[str, list[Chunk]]] = defaultdict(lambda: defaultdict(list))
+        results: dict[Scheme, Quantized] = {}
         for output in chunk.outputs:
             assert output.tensor.part
             role, scheme = cast(tuple[str, Scheme], output.tensor.part.label)
-            results[scheme][role].append(output)
-        for scheme, outputs in results.items():
-            self._fill(chunk, scheme, outputs)
+            result = results[scheme] = results.get(scheme) or _quantize(chunk, scheme)
+            output.values = result.parts[role]
+            if role == CODES:
+                count = chunk.stop - chunk.start
+                output.report(
+                    f"quantized to int{scheme.bits}", count, result.largest, loss=result.loss
+                )
 
-    def _fill(self, chunk: Chunk, scheme: Scheme, outputs: dict[str, list[Chunk]]) -> None:
-        rows = chunk.values.reshape(-1, scheme.columns)
-        try:
-            result = quantize(rows, scheme)
-        except NotFiniteError:
-            raise chunk.tensor.place.error(
-                f"holds NaN or infinity, so it cannot be quantized. Leave it with "
-                f"`keep={chunk.tensor.name!r}`"
-            ) from None
-        codes = (
-            result.codes[: len(rows), : scheme.columns]
-            if scheme.for_dequantize_linear
-            else result.codes
+
+def _quantize(chunk: Chunk, scheme: Scheme) -> Quantized:
+    rows = chunk.values.reshape(-1, scheme.columns)
+    try:
+        result = quantize(rows, chunk.start // scheme.columns, scheme)
+    except CompilerError as error:
+        raise StageError(f"numba cannot compile the quantizer: {error}") from None
+    if not math.isfinite(result.loss.norm):
+        raise chunk.tensor.place.error(
+            f"holds NaN or infinity, so it cannot be quantized. Leave it with "
+            f"`keep={chunk.tensor.name!r}`"
         )
-        for output in outputs[SCALES]:
-            output.values = result.scales
-        parts = {CODES: codes, ZEROS: result.zeros}
-        if scheme.in_halves:
-            parts = {role: items >> 4 for role, items in parts.items()}
-            parts |= {LOW_CODES: codes & 15, LOW_ZEROS: result.zeros & 15}
-        for role, items in parts.items():
-            for output in outputs[role]:
-                output.data[:] = pack(items, scheme).reshape(-1)
-        error = result.error_norm / result.norm if result.norm else 0.0
-        for output in outputs[CODES]:
-            action, loss = f"quantized to int{scheme.bits}", Loss(error, result.norm)
-            output.report(action, rows.size, result.largest, loss=loss)
+    return result

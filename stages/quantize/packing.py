@@ -1,0 +1,85 @@
+"""Run the kernel on some rows of a weight, and lay its results out as a scheme stores them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from convert_large.pipeline import Loss
+from convert_large.pipeline.numbers.casts import cast
+from convert_large.pipeline.numbers.dtypes import Array, data_type_of, numpy_dtype
+from convert_large.stages.quantize.native import kernel
+from convert_large.stages.quantize.scheme import (
+    CODES,
+    LOW_CODES,
+    LOW_ZEROS,
+    SCALES,
+    ZEROS,
+    Layout,
+    Scheme,
+)
+
+
+class Quantized(NamedTuple):
+    parts: dict[str, Array]
+    loss: Loss
+    """Not finite if a value was not."""
+    largest: float
+
+
+def quantize(rows: Array, first: int, scheme: Scheme) -> Quantized:
+    """`rows` is a contiguous float matrix, which begins at the weight's row `first`."""
+    outer, inner = rows.shape if scheme.axis else rows.shape[::-1]
+    blocks, totals = -(-inner // scheme.block), np.zeros(4)
+    codes = np.empty((outer, blocks * scheme.block * scheme.bits // 8), np.uint8)
+    scales, zeros = np.empty((outer, blocks), np.float32), np.empty((outer, blocks), np.uint8)
+    importance = np.ones(blocks * scheme.block, np.float32)
+    if scheme.importance:
+        importance[:inner] = np.frombuffer(
+            scheme.importance, np.float32, inner, 4 * first * (not scheme.axis)
+        )
+    addresses = (array.ctypes.data for array in (rows, importance, codes, scales, zeros, totals))
+    types = data_type_of(rows.dtype), scheme.scale_type
+    kernel()(
+        *addresses, *rows.shape, scheme.axis, *types, scheme.bits, scheme.block, scheme.symmetric
+    )
+    if (dtype := numpy_dtype(scheme.scale_type)) != np.float32:
+        wide, scales = scales, np.empty(scales.shape, dtype)
+        cast(wide.reshape(-1), scales.reshape(-1), scheme.scale_type)
+
+    if scheme.layout is Layout.STANDARD:
+        parts = _standard(codes, scales, zeros, inner, scheme)
+    elif scheme.in_halves:
+        parts = {CODES: _paired(codes >> 4), ZEROS: _paired(zeros >> 4), SCALES: scales}
+        parts |= {LOW_CODES: _paired(codes & 15), LOW_ZEROS: _paired(zeros & 15)}
+    else:
+        parts = {CODES: codes, SCALES: scales, ZEROS: _paired(zeros) if scheme.bits == 4 else zeros}
+    error, norm, least, most = totals.tolist()
+    loss = Loss(math.sqrt(error / norm) if norm else 0.0, math.sqrt(norm))
+    return Quantized(parts, loss, max(least, most, key=abs))
+
+
+def _standard(
+    codes: Array, scales: Array, zeros: Array, inner: int, scheme: Scheme
+) -> dict[str, Array]:
+    steps = codes.astype("<u2")
+    steps = ((steps | steps << 4) & 0x0F0F).view(np.uint8)[:, :inner]
+    if not scheme.axis:
+        steps, scales, zeros = steps.T, scales.T, zeros.T
+    signs = np.uint8(8 * scheme.symmetric)  # Two's complement.
+    return {
+        CODES: _paired(steps.reshape(1, -1) ^ signs),
+        SCALES: scales,
+        ZEROS: _paired(zeros.reshape(1, -1)),
+    }
+
+
+def _paired(items: Array) -> Array:
+    """Put each row's 4-bit items two to a byte, the first in the low half."""
+    if items.shape[1] % 2:
+        items = np.pad(items, [(0, 0), (0, 1)])
+    pairs = np.ascontiguousarray(items).view("<u2")
+    packed: Array = (pairs | pairs >> 4).astype(np.uint8)
+    return packed
