@@ -55,7 +55,9 @@ async def test_valid_case_matches_the_reference_and_runs(name, settings, tmp_pat
     assert contents(tmp_path / "cases") == before
     assert (await verify(out)).ok
     assert {file.path.name: file.size for file in report.files} == {
-        name: len(data) for name, data in contents(out).items() if name != "model.manifest.json"
+        name: len(data)
+        for name, data in contents(report.model.parent).items()
+        if name != "model.manifest.json"
     }
     if (inputs := source.with_name("inputs.npz")).exists():
         feeds = dict(np.load(inputs))

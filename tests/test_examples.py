@@ -100,7 +100,7 @@ def test_local_commands_in_the_docs_run(tmp_path, monkeypatch):
         np.savez("x.npz", x=np.random.default_rng(0).standard_normal((4, 64), np.float32) / 1e5)
         for line in block.splitlines():
             program, *words = shlex.split(line, comments=True)
-            if program == "convert-large" and "://" not in line:
+            if program == "convert-large" and "://" not in line and "notes.txt" not in line:
                 parsed = arguments.parse(words)
                 parsed.options |= (
                     {"overwrite": True} if parsed.command in ("convert", "batch") else {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,7 @@ def show_report(console: Console, report: Report) -> None:
         rate = format_size(effort.bytes_read / effort.seconds)
         timing = f"in {effort.seconds:.1f} s, at {rate}/s"
         say(console, ("Wrote ", "bold green"), f"{report.model} ({contents}) {timing}")
+    _say_what_stayed_float(console, report)
     rows = [(f.path.name, format_size(f.size), f"{f.tensors:,}") for f in report.files]
     table(console, ("File", ">Size", ">Tensors"), rows)
     for dtype, number in report.retyped.items():
@@ -63,6 +65,20 @@ def show_report(console: Console, report: Report) -> None:
         say(console, f"Disk needed: {format_size(effort.disk_needed)}. Nothing was written.")
     if effort.bottleneck:
         say(console, (f"Bottleneck: {effort.bottleneck}", "dim"))
+
+
+def _say_what_stayed_float(console: Console, report: Report) -> None:
+    left = Counter[str]()
+    for finding in (f for f in report.left_alone if f.action == "not quantized"):
+        left[finding.reason] += finding.count
+    done = sum(f.count for f in report.changed if f.action.startswith("quantized"))
+    if not report.dry_run and left.total() > done / 20:
+        share, (reason, _) = left.total() / (left.total() + done), left.most_common(1)[0]
+        say(
+            console,
+            (f"{share:.0%} of the weights stayed float", "bold yellow"),
+            f", most of them because of {as_flags(reason)}.",
+        )
 
 
 def _show_findings(console: Console, report: Report) -> None:
@@ -114,6 +130,9 @@ def show_batch(console: Console, batch: BatchReport) -> None:
         table(console, ("Other file", "Copy"), others, limit=len(others))
     for model in batch.skipped:
         say(console, f"Skipped {model}, an earlier output. Name it as a source to convert it.")
+    if batch.left_out:
+        say(console, (f"Left out: {count(len(batch.left_out), 'file')}", "bold yellow"))
+        table(console, ["Copy those that a model needs"], [[str(f)] for f in batch.left_out])
     copied = len(others)
     closing = f"{len(reports)} of {count(len(batch.models), 'model')}"
     closing += f" and {count(copied, 'other file')}" if copied else ""

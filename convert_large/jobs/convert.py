@@ -8,6 +8,7 @@ from typing import Unpack
 from onnx import ModelProto
 
 from convert_large.jobs.blocking import blocking
+from convert_large.jobs.folders.browser import MODELS, browser_stem, complete_folder, for_browser
 from convert_large.jobs.options import Options, with_defaults
 from convert_large.jobs.recipe import middle_stages
 from convert_large.jobs.resources import Resources, with_resources
@@ -37,10 +38,17 @@ async def convert(
         folder, name = shareable(output, settings), None
         if str(output).endswith(".onnx"):
             folder, name = folder.parent, folder.stem
+        elif for_browser(settings):
+            name = browser_stem("model" if isinstance(model, ModelProto) else model.stem, settings)
+            folder = folder if folder.name == MODELS else folder / MODELS
         return Loader(model, name=name, base_dir=base_dir, direct_io=settings["direct_io"]), folder
 
     async def job(resources: Resources) -> Report:
-        return await convert_one(*await resources.threads.run(ends), settings, resources)
+        report = await convert_one(*await resources.threads.run(ends), settings, resources)
+        if for_browser(settings) and not report.dry_run:
+            home = None if isinstance(source, ModelProto) else locate(source)
+            await resources.threads.run(complete_folder, home, report)
+        return report
 
     return await with_resources(settings, listeners, job)
 

@@ -58,7 +58,7 @@ class Options(TypedDict, total=False):
         None, _FILES, "larger tensors go to shards (default: 1024)", "SIZE")]
     naming: Annotated[Literal["qefficient", "transformers-js"], Option(
         "qefficient", _FILES,
-        "qefficient (model_0.onnx.data, the default) or transformers-js (model.onnx_data)",
+        "qefficient (model_0.onnx.data, the default) or transformers-js (a folder for it)",
         "STYLE")]
     overwrite: Annotated[bool, Option(False, _FILES, "replace files that are in the way")]
     dry_run: Annotated[bool, Option(False, _FILES, "only show the plan and the disk needed")]

@@ -64,6 +64,8 @@ def _check(options: Options) -> None:
     dtype, rewrites = options["dtype"], options["dtype"] or options["drop_qdq"]
     if options["clip"] == "all" and dtype:
         raise SettingsError("`clip='all'` has no use with `dtype`, which takes clipping's place.")
+    if options["naming"] == "transformers-js" and "bf16" in (dtype, options["compute"]):
+        raise SettingsError("transformers.js has no BF16. Choose fp16, or another `naming`.")
     for names, applies, problem in [
         ("weights_only", dtype in HALF_TYPES, "needs `dtype` fp16 or bf16"),
         (

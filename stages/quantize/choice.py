@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 from onnx import TensorProto
@@ -54,7 +55,8 @@ class Choice:
         """Those that one of onnxruntime's operators computes with."""
 
         heads = set() if settings.uniform_bits else selection.heads(anatomy)
-        sensitive = set() if settings.uniform_bits else heads | selection.attention_values(anatomy)
+        shares = {} if settings.uniform_bits else selection.attention_values(anatomy)
+        sensitive = heads | {step for step, share in shares.items() if share == 1}
         # A tied table and head are stored once, so they must get one scheme.
         stored: dict[Hashable, list[Site]] = {}
         for site in sites:
@@ -71,6 +73,10 @@ class Choice:
                     self.schemes[site] = scheme
         self._fuse_experts()
         self._weigh_inputs()
+        self.values: dict[Site, Scheme] = {}
+        """For a fused projection: the scheme of its last columns, which make attention's values."""
+        for site in (tied[0] for tied in stored.values() if len(tied) == 1):
+            self._set_values_apart(site, shares.get(site.step, 0))
         self._explain_the_rest({layer for site in sites for layer in site.layers})
 
     @property
@@ -161,6 +167,17 @@ class Choice:
             else:
                 self.fused.difference_update(sites)
 
+    def _set_values_apart(self, site: Site, share: Fraction | int) -> None:
+        scheme = self.schemes.get(site)
+        if not scheme or scheme.bits != 4 or site.axis or site not in self.fused:
+            return
+        if self.graph.opsets.get("", 0) < 11:  # Concat counts axes from the end only since then.
+            return
+        if 0 < (first := int(scheme.columns * (1 - share))) < scheme.columns:
+            self.schemes[site] = replace(scheme, only=range(first))
+            in_halves, rest = site not in self.rounding, range(first, scheme.columns)
+            self.values[site] = replace(scheme, only=rest, bits=8, in_halves=in_halves)
+
     def _weigh_inputs(self) -> None:
         """A norm's gain says how large each of a product's inputs will be, with no data."""
         graph, gains = self.graph, {}
@@ -172,7 +189,7 @@ class Choice:
                     gains[site] = graph.constants[gain], range(scheme.inner)
         for site, values in zip(gains, self._plan.sample(gains.values()), strict=True):
             if np.isfinite(values).all() and (peak := np.abs(values).max()):
-                importance = np.square(values / peak).clip(min=1e-4)
+                importance = np.abs(values / peak).clip(min=0.01)  # Squares did worse on GPT-2.
                 self.schemes[site] = replace(self.schemes[site], importance=importance.tobytes())
 
     def _explain_the_rest(self, served: set[Step]) -> None:

@@ -27,10 +27,13 @@ class Quantized(NamedTuple):
     loss: Loss
     """Not finite if a value was not."""
     largest: float
+    size: int
 
 
 def quantize(rows: Array, first: int, scheme: Scheme) -> Quantized:
     """`rows` is a contiguous float matrix, which begins at the weight's row `first`."""
+    if scheme.only:
+        rows = np.ascontiguousarray(rows[:, scheme.only.start : scheme.only.stop])
     outer, inner = rows.shape if scheme.axis else rows.shape[::-1]
     blocks, totals = -(-inner // scheme.block), np.zeros(4)
     codes = np.empty((outer, blocks * scheme.block * scheme.bits // 8), np.uint8)
@@ -58,7 +61,7 @@ def quantize(rows: Array, first: int, scheme: Scheme) -> Quantized:
         parts = {CODES: codes, SCALES: scales, ZEROS: _paired(zeros) if scheme.bits == 4 else zeros}
     error, norm, least, most = totals.tolist()
     loss = Loss(math.sqrt(error / norm) if norm else 0.0, math.sqrt(norm))
-    return Quantized(parts, loss, max(least, most, key=abs))
+    return Quantized(parts, loss, max(least, most, key=abs), rows.size)
 
 
 def _standard(

@@ -78,25 +78,31 @@ class Rewrite:
         return names
 
     def _multiply(self, site: Site, scheme: Scheme) -> str:
-        node, parts = site.node, self._stored(site.weight, scheme)
+        node = site.node
         add = partial(self._add, node.scope, node.outputs[0])
         data = add("Transpose", node.inputs[0]) if node.attribute("transA", 0) else node.inputs[0]
-        fields = {"K": scheme.inner, "N": scheme.outer[0], "bits": scheme.stored_bits}
-        fields |= {"block_size": scheme.block} | (
-            _ROUNDED_INPUT if site in self._choice.rounding else {}
-        )
-
-        def product(*roles: str) -> str:
-            names = (parts[role] for role in roles if role in parts)
-            return add("MatMulNBits", data, *names, domain=MICROSOFT, **fields)
 
         def times(name: str, factor: float) -> str:
             values = np.array(factor, dtypes.numpy_dtype(scheme.scale_type))
             return name if factor == 1 else add("Mul", name, values)
 
-        result = product(CODES, SCALES, ZEROS)
-        if scheme.in_halves:
-            result = add("Add", times(result, 16), product(LOW_CODES, SCALES, LOW_ZEROS))
+        def product(scheme: Scheme) -> str:
+            parts = self._stored(site.weight, scheme)
+            fields = {"K": scheme.inner, "N": scheme.outer[0], "bits": scheme.stored_bits}
+            fields |= _ROUNDED_INPUT if site in self._choice.rounding else {}
+            call = partial(
+                add, "MatMulNBits", data, domain=MICROSOFT, block_size=scheme.block, **fields
+            )
+            high = call(*(parts[role] for role in (CODES, SCALES, ZEROS) if role in parts))
+            if not scheme.in_halves:
+                return high
+            return add(
+                "Add", times(high, 16), call(parts[LOW_CODES], parts[SCALES], parts[LOW_ZEROS])
+            )
+
+        result = product(scheme)
+        if values := self._choice.values.get(site):
+            result = add("Concat", result, product(values), axis=-1)
         result = times(result, node.attribute("alpha", 1.0))
         if (bias := "".join(node.inputs[2:3])) and (beta := node.attribute("beta", 1.0)):
             result = add("Add", result, times(bias, beta))

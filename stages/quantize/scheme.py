@@ -34,6 +34,8 @@ class Scheme:
     scale_type: int
     in_halves: bool = False
     """Whether 8 bits are stored as two matrices of 4. Only so are they both quick and exact."""
+    only: range | None = None
+    """The columns that it covers, if blocks run down them and others have another scheme."""
     importance: bytes = field(default=b"", repr=False)
     """A float32 for each of the product's inputs: how much an error in its weights costs."""
 
@@ -51,7 +53,7 @@ class Scheme:
 
     @property
     def outer(self) -> tuple[int, ...]:
-        return self.source[:-1] if self.axis else self.source[1:]
+        return self.source[:-1] if self.axis else (len(self.only or range(self.columns)),)
 
     @property
     def blocks(self) -> int:
@@ -93,5 +95,5 @@ class Scheme:
     def part(self, role: str) -> Part:
         # Whole blocks, and for 4 bits an even number of zero points.
         rows = (1 if self.axis else self.block) * 8 // self.stored_bits
-        lines = self.columns if not self.axis and self.layout is not Layout.STANDARD else 1
+        lines = self.outer[0] if not self.axis and self.layout is not Layout.STANDARD else 1
         return Part((role, self), rows * self.columns, math.prod(self.shape(role, rows)), lines)

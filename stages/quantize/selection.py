@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 
 from convert_large.pipeline.graph.anatomy import Anatomy
 from convert_large.pipeline.graph.editing import body
@@ -122,18 +123,29 @@ def heads(anatomy: Anatomy) -> set[Step]:
     return (last & later_layers) - feeds_a_layer
 
 
-def attention_values(anatomy: Anatomy) -> set[Step]:
-    """Return the projections to attention's values. They are small, and pass on every error."""
-    flow, values = anatomy.flow, []
-    for step in anatomy.heavy:
-        slot = 1 if step in anatomy.mixers else 2 if step.facts.mask else None
-        values += [operand.value for operand in step.inputs if operand.slot == slot]
+def attention_values(anatomy: Anatomy) -> dict[Step, Fraction]:
+    """Return the projections to attention's values. They are small, and pass on every error.
+
+    Each has the share of its outputs that are values: in a fused projection, the last ones.
+    """
+    flow, shares = anatomy.flow, dict[Value, Fraction]()
 
     def keeps_width(step: Step) -> bool:
-        # Behind a Split or a Slice lies a fused projection, three times the size.
         return step.op == "Concat" or (flow.passes_on(step) and step.op not in ("Split", "Slice"))
 
-    return flow.makers_beyond(values, keeps_width)
+    for step in anatomy.heavy:
+        slots, node = {operand.slot: operand.value for operand in step.inputs}, step.node
+        if (slot := 1 if step in anatomy.mixers else 2 if step.facts.mask else None) in slots:
+            shares[slots[slot]] = Fraction(1)
+        elif step.op == "GroupQueryAttention" and 0 in slots:
+            heads, shared = (
+                max(node.attribute(name, 1), 1) for name in ("num_heads", "kv_num_heads")
+            )
+            shares[slots[0]] = Fraction(shared, heads + 2 * shared)
+    found = {m: share for v, share in shares.items() for m in flow.makers_beyond([v], keeps_width)}
+    for split in [step for step in found if step.op == "Split" and len(step.outputs) == 3]:
+        found |= dict.fromkeys(flow.makers_beyond(inputs_of([split]), keeps_width), Fraction(1, 3))
+    return found
 
 
 def norm_gain(anatomy: Anatomy, value: Value) -> Value | None:

@@ -116,9 +116,8 @@ class Quantize(Stage):
             result = results[scheme] = results.get(scheme) or _quantize(chunk, scheme)
             output.values = result.parts[role]
             if role == CODES:
-                count = chunk.stop - chunk.start
                 output.report(
-                    f"quantized to int{scheme.bits}", count, result.largest, loss=result.loss
+                    f"quantized to int{scheme.bits}", result.size, result.largest, loss=result.loss
                 )
 
 

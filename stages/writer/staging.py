@@ -72,7 +72,7 @@ class Staging:
                     if path.is_dir() and not path.is_symlink():  # A cluster's worker builds in one.
                         shutil.rmtree(path, ignore_errors=True)
                     else:
-                        os.unlink(path)
+                        path.unlink(missing_ok=True)  # A stray worker may just have renamed it.
 
     def starting_with(self, prefix: str) -> list[str]:
         with os_errors_as(OutputError, "read", self.path):

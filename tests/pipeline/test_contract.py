@@ -166,14 +166,14 @@ async def test_new_kernel_starts_over(source, out, monkeypatch):
         (Clip(), 0, "0882c4f0ed7d"),
         (Cast("fp16"), 0, "f6e3da695944"),
         (Cast("bf16"), 0, "2bfaa573ba73"),
-        (Quantize("int4"), 0, "83e19e30174a"),
-        (Quantize("int8"), 0, "47ad18162d4a"),
+        (Quantize("int4"), 1, "13b867785329"),
+        (Quantize("int8"), 1, "f447bbdff064"),
     ],
 )
 async def test_kernel_that_gives_other_bytes_has_another_version(stage, version, digest, out):
     """If this fails, raise the stage's `_kernel_version`, and put both new values here."""
     values = (np.arange(64 * 64) ** 2 % 1021 - 500).astype(np.float32).reshape(64, 64) / 7
-    values[3, 5] = 1e5
+    values[3, 5] = 99 if isinstance(stage, Quantize) else 1e5
     if isinstance(stage, Cast):  # It would keep a small weight with that value in float32.
         values = np.concatenate([values, *[values.clip(max=99)] * 4])
     nodes = chain("t = Tanh x \n h = MatMul t w \n y = MatMul h h")

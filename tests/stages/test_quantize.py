@@ -97,7 +97,7 @@ def test_onnxruntime_computes_with_weights_as_close_as_reported(
     report = asyncio.run(Pipeline(*stages, Writer(tmp_path_factory.mktemp("q"))).run())
     onnx.checker.check_model(report.model, full_check=True)
     domains = {n.domain for n in onnx.load(report.model).graph.node}
-    assert ("com.microsoft" in domains) == (options["target"] != "onnx")
+    assert ("com.microsoft" in domains) == (options["target"] != "onnx" and use != "Gather")
 
     actual = revealed(use, report.model, feeds, optimise=options["target"] != "onnx")
     error = np.linalg.norm(actual - matrix) / np.linalg.norm(matrix)
@@ -186,17 +186,17 @@ async def test_tied_table_and_values_get_8_bits_and_the_table_is_stored_once(opt
     assert (await verify(out)).ok
 
 
-async def test_onnxruntime_runs_every_weight_on_its_packed_kernels(out):
+async def test_packed_kernels_read_initializers_with_nothing_to_fold(out):
     report = await convert(language_model(), out, dtype="int4")
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(out / "optimised.onnx")
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     onnxruntime.InferenceSession(report.model, options)
     graph = onnx.load(out / "optimised.onnx", load_external_data=False).graph
     packed = {t.name for t in graph.initializer if t.data_type == TensorProto.UINT8}
     # No norm comes before the values' 8 bits, so they are two exact products.
     assert sum(n.op_type == "MatMulNBits" and n.input[1] in packed for n in graph.node) == 6
-    assert any(n.op_type == "GatherBlockQuantized" and n.input[0] in packed for n in graph.node)
+    assert any(n.op_type == "Gather" and n.input[0] in packed for n in graph.node)
 
 
 @pytest.mark.parametrize("target", [None, "onnx"])

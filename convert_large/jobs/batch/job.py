@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Unpack
 
-from convert_large.jobs.batch.configs import CONFIG, Counts
 from convert_large.jobs.batch.lists import read_list
-from convert_large.jobs.batch.side_files import copy_side_file
 from convert_large.jobs.batch.sources import BatchFile, find_entries
 from convert_large.jobs.blocking import blocking
 from convert_large.jobs.convert import convert_one, shareable
+from convert_large.jobs.folders.browser import MODELS, complete_folder, for_browser
+from convert_large.jobs.folders.configs import CONFIG, Counts
+from convert_large.jobs.folders.side_files import copy_side_file
 from convert_large.jobs.garbage import Collector
 from convert_large.jobs.options import Options, with_defaults
 from convert_large.jobs.recipe import middle_stages
@@ -66,6 +67,8 @@ class BatchReport:
     """Config and tokenizer files, and folders that could not be used."""
     skipped: tuple[Location, ...] = ()
     """Models in a source folder that were converted from others there."""
+    left_out: tuple[Location, ...] = ()
+    """Other files there that were not copied."""
 
     @property
     def failed(self) -> tuple[BatchItem, ...]:
@@ -105,7 +108,7 @@ class _Batch:
 
     async def run(self, sources: list[StrLocation], lists: list[StrLocation]) -> BatchReport:
         threads = self._resources.threads
-        entries, skipped = await threads.run(self._find, sources, lists)
+        entries, skipped, left_out = await threads.run(self._find, sources, lists)
         models = [entry for entry in entries if entry.is_model]
         items = await self._convert(models, self._resources.listeners)
         others = [entry for entry in entries if not entry.is_model]
@@ -119,18 +122,18 @@ class _Batch:
             # With none of its models converted, a folder's output stays as it was.
             if entry.error or converted[entry.root]
         ]
-        return BatchReport(tuple(items), tuple(copies), tuple(skipped))
+        return BatchReport(tuple(items), tuple(copies), tuple(skipped), tuple(left_out))
 
     def _find(
         self, sources: list[StrLocation], lists: list[StrLocation]
-    ) -> tuple[list[BatchFile], list[Location]]:
+    ) -> tuple[list[BatchFile], list[Location], list[Location]]:
         sources += [source for path in lists for source in read_list(locate(path))]
         paths = [shareable(source, self.options) for source in sources]
         if not paths:
             raise SettingsError("the batch has no sources. Name some, and the output folder last.")
         checks.check_writable(self._output)
         checks.check_room(self._output, 0)
-        entries, skipped = find_entries(paths, self._output)
+        entries, skipped, left_out = find_entries(paths, self._output, self.options)
         # Each Writer spares its own source, but knows nothing of the other models.
         files = [entry.source for entry in entries]
         if self.options["overwrite"] and (is_remote(self._output) or exists(self._output)):
@@ -140,7 +143,7 @@ class _Batch:
             for inode, target in checks.identities([self._output / entry.target]).items():
                 if inode in inputs and not entry.error:
                     entry.error = checks.replaces_source(target, inputs[inode])
-        return entries, skipped
+        return entries, skipped, left_out
 
     def _data_files(self, models: Iterable[Location]) -> Iterator[Location]:
         garbage = Collector()
@@ -154,6 +157,9 @@ class _Batch:
         if entry.root is None or self.options["dry_run"]:
             return
         depth = [*parents(entry.source)].index(entry.root) + 1
+        if entry.is_model and target.parent.name == MODELS and for_browser(self.options):
+            is_added = entry.source.parent == entry.root or entry.source.parent.name != MODELS
+            target = target.parent if is_added else target
         pairs = list(zip(parents(entry.source), parents(target), strict=False))[:depth]
         with os_errors_as(OutputError, "write to", target.parent):
             for original, folder in reversed(pairs):
@@ -189,11 +195,13 @@ class _Batch:
         if entry.error:
             relabel(Ended(""))
             return item
-        loader = Loader(entry.source, direct_io=self.options["direct_io"])
+        loader = Loader(entry.source, name=entry.target.stem, direct_io=self.options["direct_io"])
         try:
             await self._resources.threads.run(self._mirror_folders, entry)
             resources = replace(self._resources, listeners=[relabel] if listeners else [])
             report = await convert_one(loader, target.parent, self.options, resources)
+            if for_browser(self.options) and not (entry.root or report.dry_run):
+                await resources.threads.run(complete_folder, entry.source, report)
         except Exception as error:
             # Its frames hold the model's graph, for as long as the report lives.
             traceback.clear_frames(error.__traceback__)
@@ -204,8 +212,7 @@ class _Batch:
         self, models: list[BatchItem], others: list[BatchFile]
     ) -> dict[Location, Counts]:
         """Return, for each config, the file counts of the models at or below its folder."""
-        for_browser = self.options["naming"] == "transformers-js"
-        counts: dict[Location, Counts] = defaultdict(lambda: Counts(for_browser))
+        counts: dict[Location, Counts] = defaultdict(lambda: Counts(for_browser(self.options)))
         configs = {entry.source for entry in others if entry.source.name == CONFIG}
         for item in models:
             above = (folder / CONFIG for folder in parents(item.source))

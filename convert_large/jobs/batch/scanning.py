@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from convert_large.jobs.folders.side_files import is_side_file, named_by_genai
 from convert_large.pipeline import ModelError, OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.storage import Location, file_names, parents
 from convert_large.pipeline.storage.folders import visible_files
 from convert_large.pipeline.storage.manifest import Manifest
+from convert_large.stages.loader.model_file import files_named_by
 
-_SIDE_SUFFIXES = (
-    ".json", ".txt", ".model", ".spm", ".tiktoken", ".vocab", ".bpe", ".codes", ".jinja",
-    ".yaml", ".yml", ".md", "license", "notice",
-)  # fmt: skip
-_NOT_SIDE_SUFFIXES = (file_names.MANIFEST_SUFFIX, ".safetensors.index.json", ".bin.index.json")
+_DATA = re.compile(r"\.onnx[._]data(_\d+)?$|\.manifest\.json$")
 
 
 @dataclass
@@ -24,6 +23,7 @@ class Scan:
     side_files: list[Location] = field(default_factory=list)
     earlier_outputs: list[Location] = field(default_factory=list)
     """Models that were converted from others in the folder."""
+    left_out: list[Location] = field(default_factory=list)
     problems: list[tuple[Location, str]] = field(default_factory=list)
 
 
@@ -39,12 +39,16 @@ def scan(root: Location, output: Location) -> Scan:
     found.earlier_outputs = [model for model in models if model in skipped]
     output_folders = {folder for model in skipped for folder in parents(model)}
     output_folders -= {folder for model in found.models for folder in parents(model)}
+    others = [f for f in files if models and not f.name.lower().endswith(".onnx")]
+    others = [file for file in others if output_folders.isdisjoint(parents(file))]
+    named = {n for file in others if file.name == "genai_config.json" for n in named_by_genai(file)}
+    unknown = {file for file in others if not is_side_file(file) and not _DATA.search(file.name)}
+    for model in models:
+        unknown -= files_named_by(model) if unknown else set()
     found.side_files = [
-        file
-        for file in (files if models else ())
-        if file.name.lower().endswith(_SIDE_SUFFIXES) and not file.name.endswith(_NOT_SIDE_SUFFIXES)
-        if output_folders.isdisjoint(parents(file))
+        file for file in others if is_side_file(file) or (file in unknown and file in named)
     ]
+    found.left_out = [file for file in others if file in unknown and file not in named]
     return found
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from convert_large.jobs.batch.scanning import Scan, scan
+from convert_large.jobs.folders.browser import MODELS, browser_stem, for_browser
+from convert_large.jobs.options import Options
 from convert_large.pipeline import ConversionError, ModelError, OutputError
 from convert_large.pipeline.storage import Location, file_names, is_folder
 from convert_large.pipeline.storage.folders import name_parts
@@ -37,9 +39,9 @@ class _Argument:
 
 
 def find_entries(
-    paths: Sequence[Location], output: Location
-) -> tuple[list[BatchFile], list[Location]]:
-    """Return what is to be converted or copied, and the earlier outputs that are passed over."""
+    paths: Sequence[Location], output: Location, options: Options
+) -> tuple[list[BatchFile], list[Location], list[Location]]:
+    """Return what is to be converted or copied, the models passed over, and the files left out."""
     unique = {name_parts(path): path for path in paths}
     scans = {key: scan(path, output) for key, path in unique.items() if _is_folder(path)}
     # What lies in a folder of the batch is converted with that folder.
@@ -51,14 +53,22 @@ def find_entries(
         seen[parts] += 1
         if key in scans:
             depth = min(len(unique) > 1, len(parts))
-            sources.append(_Argument(parts, depth, list(_entries(path, scans[key]))))
+            sources.append(_Argument(parts, depth, list(_entries(path, scans[key], options))))
         elif key not in covered:
             # URLs that differ only in their query are numbered, since a query may be secret.
             number = (str(seen[parts]),) if namesakes[parts] > 1 else ()
-            entry = BatchFile(path, Path(file_names.model_name(path.stem)))
+            entry = BatchFile(path, _placed(Path(file_names.model_name(path.stem)), options))
             sources.append(_Argument((*parts[:-1], *number), 0, [entry]))
     skipped = [model for s in scans.values() for model in s.earlier_outputs]
-    return _set_apart(sources), [model for model in skipped if name_parts(model) not in unique]
+    skipped = [model for model in skipped if name_parts(model) not in unique]
+    return _set_apart(sources), skipped, [file for s in scans.values() for file in s.left_out]
+
+
+def _placed(model: Path, options: Options) -> Path:
+    if not for_browser(options):
+        return model
+    folder = model.parent if model.parent.name == MODELS else model.parent / MODELS
+    return folder / file_names.model_name(browser_stem(model.stem, options))
 
 
 def _is_folder(location: Location) -> bool:
@@ -67,12 +77,20 @@ def _is_folder(location: Location) -> bool:
     return False
 
 
-def _entries(root: Location, found: Scan) -> Iterator[BatchFile]:
+def _entries(root: Location, found: Scan, options: Options) -> Iterator[BatchFile]:
     def relative(file: Location) -> Path:
         return Path(*name_parts(file)[0][len(name_parts(root)[0]) :])
 
-    for file in found.models:
-        yield BatchFile(file, relative(file).with_suffix(".onnx"), root=root)
+    targets = {file: _placed(relative(file).with_suffix(".onnx"), options) for file in found.models}
+    # model.onnx makes a better model_fp16.onnx than the one beside it does.
+    originals = {
+        (file.parent, target) for file, target in targets.items() if file.stem != target.stem
+    }
+    for file, target in targets.items():
+        if file.stem == target.stem and (file.parent, target) in originals:
+            found.earlier_outputs.append(file)
+        else:
+            yield BatchFile(file, target, root=root)
     for file in found.side_files:
         yield BatchFile(file, relative(file), is_model=False, root=root)
     for file, problem in found.problems:

@@ -178,7 +178,7 @@ async def test_product_that_rounds_its_input_is_found_node_by_node(out):
 
 async def test_fusion_that_rounds_the_input_is_found_in_a_default_session(out):
     model, feeds = built(one_massive_input_channel)
-    converted = onnx.load((await convert(model, out, dtype="int8", target="onnx")).model)
+    converted = onnx.load((await convert(model, out, dtype="int4", target="onnx")).model)
     next(n for n in converted.graph.node if n.op_type == "Max").op_type = "Identity"
     assert (await compare(model, converted, feeds, whole=False)).ok
     assert not (await compare(model, converted, feeds)).ok

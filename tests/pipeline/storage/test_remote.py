@@ -159,7 +159,7 @@ async def test_batch_verify_and_inspect_take_urls(s3, bucket, source):
     config = json.loads(s3.cat_file(f"{bucket}/out/config.json"))
     assert config["transformers.js_config"]["use_external_data_format"] == {"model.onnx": 1}
     assert (await inspect(f"{bucket}/in/model.onnx")).tensors == (await inspect(source)).tensors
-    shard = f"{bucket}/out/model.onnx_data"
+    shard = f"{bucket}/out/onnx/model.onnx_data"
     s3.pipe_file(shard, b"oops" + s3.cat_file(shard)[4:])
     assert [damage.tensor for damage in (await verify(f"{bucket}/out")).damage] == ["w0"]
 
