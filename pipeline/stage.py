@@ -37,6 +37,8 @@ class Tuning(NamedTuple):
     edits_graph: bool = True
     scratch: int = 0
     """The bytes of temporary arrays that each of its workers needs."""
+    resident: int = 0
+    """The bytes that it needs besides, which the default budget for buffers leaves it."""
 
 
 class Stage:

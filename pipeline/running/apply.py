@@ -34,7 +34,7 @@ async def apply(step: Step, group: ChunkGroup, schedule: Schedule, threads: Thre
 
     if step.phase is Phase.SOURCE:
         group.chunks = [
-            group.allocate(*planned[:3]) for planned in group.ranges if not planned.joined
+            group.allocate(*planned[:3]) for planned in group.ranges if not planned.is_joined
         ]
     wanted = [c for c in group.chunks if step.position in dict(c.tensor.treatments)]
     for chunk in wanted if step.edits_graph else ():

@@ -1,14 +1,15 @@
 """Transposition as a stream: join the bands of columns that a stage makes into whole rows.
 
 A stage that turns a matrix around gets some of its rows at a time, and so makes a band of the
-result's columns. The bands wait in a spill file until the last is in. The result's chunks then come
-in groups of their own, with the same bounds as the bands had, so later stages notice nothing.
+result's columns. The bands wait, in memory or in a temporary file, until the last is in. The
+result's chunks then come in groups of their own, so later stages notice nothing.
 """
 
 from __future__ import annotations
 
 import tempfile
-from typing import Self
+from contextlib import ExitStack
+from typing import IO, Self
 
 import numpy as np
 
@@ -16,84 +17,94 @@ from convert_large.pipeline.chunk import Chunk
 from convert_large.pipeline.errors import OutputError, os_errors_as
 from convert_large.pipeline.numbers.dtypes import Bytes
 from convert_large.pipeline.numbers.sizes import MIB
-from convert_large.pipeline.report import Finding
+from convert_large.pipeline.report import Finding, merge_findings
 from convert_large.pipeline.running.schedule import ChunkGroup, Schedule
 from convert_large.pipeline.tensor import Tensor
 
-_IN_MEMORY, _WINDOW = 16 * MIB, 4 * MIB
+_IN_MEMORY = 12 * MIB
 
 
 class Joiner:
-    """Takes the groups in order, after the stage at `position`."""
+    """Takes the groups in order after one stage, and holds the bands of one weight at a time."""
 
     def __init__(self, position: int, schedule: Schedule) -> None:
         self._position, self._schedule = position, schedule
-        self._spills: dict[Tensor, _Spill] = {}
+        self._memory, self._used = np.empty(_IN_MEMORY, np.uint8), 0
+        self._bands: dict[Tensor, _Bands] = {}
+        self._files = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._spills:
-            self._spills.popitem()[1].close()
+        self._files.close()
 
     def join(self, group: ChunkGroup) -> None:
-        bands: dict[Tensor, list[Chunk]] = {}
+        made: dict[Tensor, list[Chunk]] = {}
         chunks: list[Chunk] = []
         for chunk in group.chunks:
             is_band = self._schedule.banded.get(chunk.tensor) == self._position
-            (bands.setdefault(chunk.tensor.root, []) if is_band else chunks).append(chunk)
+            (made.setdefault(chunk.tensor.root, []) if is_band else chunks).append(chunk)
         with os_errors_as(OutputError, "write a temporary file in", tempfile.gettempdir()):
-            for root, start, stop, _, joined in group.ranges:
-                if self._spills and next(iter(self._spills)).root is not root:
-                    self.__exit__()
-                for band in bands.pop(root, ()):
-                    if band.tensor not in self._spills:
-                        self._spills[band.tensor] = _Spill(band.tensor)
-                    self._spills[band.tensor].add(band)
-                for tensor in filter(self._spills.__contains__, joined):
-                    chunks.append(
-                        group.allocate(tensor, tensor.position(start), tensor.position(stop))
-                    )
-                    self._spills[tensor].fill(chunks[-1])
+            for tensor, start, stop, _, is_joined in group.ranges:
+                for band in made.pop(tensor, ()):
+                    self._bands_of(band.tensor).add(band)
+                if is_joined and tensor in self._bands:
+                    chunks.append(group.allocate(tensor, start, stop))
+                    self._bands[tensor].fill(chunks[-1])
         group.chunks = chunks
 
+    def _bands_of(self, tensor: Tensor) -> _Bands:
+        if self._bands and next(iter(self._bands)).root is not tensor.root:
+            self._files.close()
+            self._bands, self._used = {}, 0
+        if tensor not in self._bands:
+            if self._used + tensor.nbytes <= _IN_MEMORY:
+                self._used += tensor.nbytes
+                self._bands[tensor] = _Bands(
+                    tensor, self._memory[self._used - tensor.nbytes : self._used]
+                )
+            else:
+                file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                self._bands[tensor] = _Bands(tensor, file)
+        return self._bands[tensor]
 
-class _Spill:
-    def __init__(self, tensor: Tensor) -> None:
+
+class _Bands:
+    def __init__(self, tensor: Tensor, store: Bytes | IO[bytes]) -> None:
         assert tensor.part
-        self._lines, self._width = tensor.part.lines, tensor.nbytes // tensor.part.lines
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY if tensor.nbytes <= _IN_MEMORY else 1)  # noqa: SIM115
-        self._bands: list[tuple[int, int]] = []
-        """The offset in the file and the width of each, in bytes."""
-        self._findings: dict[int, list[Finding]] = {}
-        self._window, self._window_start = np.empty(0, np.uint8), 0
-
-    def close(self) -> None:
-        self._file.close()
+        self._store, self._lines = store, tensor.part.lines
+        self._width = tensor.nbytes // self._lines
+        self._spans: list[tuple[int, int]] = []
+        """The first byte and the width of each band, within a line."""
+        self._findings: list[Finding] = []
 
     def add(self, band: Chunk) -> None:
-        self._bands.append((band.byte_start, band.nbytes // self._lines))
-        self._findings[band.start] = band.findings
-        self._file.write(band.data.data)
+        self._findings += band.findings
+        self._spans.append((band.byte_start // self._lines, band.nbytes // self._lines))
+        if isinstance(self._store, np.ndarray):
+            _place(self._store.reshape(self._lines, -1), *self._spans[-1], band.data)
+        else:
+            self._store.write(band.data.data)
 
     def fill(self, chunk: Chunk) -> None:
-        chunk.findings, done = self._findings[chunk.start], 0
-        while done < chunk.nbytes:
-            at = chunk.byte_start + done
-            if not 0 <= at - self._window_start < self._window.size:
-                self._window = self._read_lines(line := at // self._width)
-                self._window_start = line * self._width
-            piece = self._window[at - self._window_start :][: chunk.nbytes - done]
-            chunk.data[done : (done := done + piece.size)] = piece
+        start, stop = chunk.byte_start, chunk.byte_start + chunk.nbytes
+        chunk.findings = [] if start else merge_findings(self._findings)
+        if isinstance(self._store, np.ndarray):
+            chunk.data[:] = self._store[start:stop]
+            return
+        first, skipped = divmod(start, self._width)
+        count = -(-stop // self._width) - first
+        is_whole = count * self._width == chunk.nbytes
+        lines = chunk.data if is_whole else np.empty(count * self._width, np.uint8)
+        for left, width in self._spans:
+            self._store.seek(left * self._lines + first * width)
+            band = np.frombuffer(self._store.read(count * width), np.uint8)
+            _place(lines.reshape(count, -1), left, width, band)
+        if not is_whole:
+            chunk.data[:] = lines[skipped : skipped + chunk.nbytes]
 
-    def _read_lines(self, first: int) -> Bytes:
-        """Return many lines at once, since each time costs a read from every band."""
-        count = min(max(_WINDOW // self._width, 1), self._lines - first)
-        lines = np.empty((count, self._width), np.uint8)
-        for offset, width in self._bands:
-            self._file.seek(offset + first * width)
-            left, item = offset // self._lines, f"V{width}"  # numpy moves whole items quickest.
-            runs = np.frombuffer(self._file.read(count * width), item)
-            lines[:, left : left + width].view(item)[:, 0] = runs
-        return lines.reshape(-1)
+
+def _place(lines: Bytes, left: int, width: int, band: Bytes) -> None:
+    item = f"V{width}"  # numpy moves one large item quicker than a short run of bytes.
+    lines[:, left : left + width].view(item)[:, 0] = band.view(item)

@@ -15,11 +15,17 @@ class BufferPool:
     """A memory budget. Pipelines in one event loop may share one."""
 
     def __init__(self, max_memory: Size | None = None) -> None:
+        self._is_default = max_memory is None
         max_memory = _DEFAULT_MEMORY if max_memory is None else max_memory
         self.limit = parse_size(max_memory, "`max_memory`", minimum=1)
         self._allocated = 0
         self._idle: list[Bytes] = []
         self._returned = anyio.Event()
+
+    def leave_room(self, size: int) -> None:
+        """Shrink a budget that the user did not set."""
+        if self._is_default:
+            self.limit = min(self.limit, _DEFAULT_MEMORY - size)
 
     async def take(self, size: int, in_use: Sized) -> Bytes:
         """A run with no buffer `in_use` always gets one, as the others may be waiting for it."""

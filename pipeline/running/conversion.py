@@ -49,6 +49,7 @@ class Conversion:
     ) -> None:
         self._stages, self._steps = stages, steps_of(stages)
         self._pool, self._workers, self._executor = pool, workers, executor
+        pool.leave_room(max(step.tuning.resident for step in self._steps))
         self._listeners, self._threads = listeners, Threads()
         self._output = stages[-1] if isinstance(stages[-1], Output) else None
         self._started: set[Step] = set()

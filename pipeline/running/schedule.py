@@ -26,8 +26,8 @@ class ChunkRange(NamedTuple):
     start: int
     stop: int
     nbytes: int
-    joined: tuple[Tensor, ...] = ()
-    """If any: nothing is read, and these tensors' chunks are made from their bands."""
+    is_joined: bool = False
+    """Whether it is not read, but put together from the bands that a stage made."""
 
 
 @dataclass(eq=False)
@@ -66,6 +66,7 @@ class Schedule:
         """The tensors that an edit of the graph put in each one's place."""
         self.banded: dict[Tensor, int] = {}
         """The tensors that are made in several bands, each with the position of its stage."""
+        self._joined_lengths: dict[Tensor, int] = {}
         self._leaves: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._with_memory: dict[Tensor, list[Tensor]] = {}
         self._trace_families(plan.tensors)
@@ -76,6 +77,7 @@ class Schedule:
             for tensor in self._with_memory[root] if length < root.size else ():
                 if type(step := tensor.origin) is Derivation and step.part and step.part.lines > 1:
                     self.banded[tensor] = step.stage
+                    largest = max(largest, self._cut_joined(tensor, plan.chunk_size))
             largest, everything = max(largest, need), everything + need
             if need > usual and dtypes.byte_count(root.data_type, length) <= plan.chunk_size:
                 usual = need
@@ -89,31 +91,31 @@ class Schedule:
         self.total = sum(root.nbytes for root in self._leaves)
 
     def chunk_length(self, tensor: Tensor) -> int:
-        return max(tensor.position(self.lengths[tensor.root]), 1)
+        return self._joined_lengths.get(tensor) or max(
+            tensor.position(self.lengths[tensor.root]), 1
+        )
 
     def ranges(self, done: Container[ChunkKey]) -> Iterator[ChunkRange]:
         """Yield, in plan order, the source chunks from which something is still to be made."""
         for root, leaves in self._leaves.items():
             length, banded = self.lengths[root], self._banded_of(root)
-            starts = range(0, root.size, length)
-            left = (
-                [s for s in starts if any((t, t.position(s)) not in done for t in leaves)]
-                if done
-                else starts
+            joined = [chunk for tensor in banded for chunk in self._joined_ranges(tensor, done)]
+            plain = (
+                [leaf for leaf in leaves if leaf not in self._joined_lengths] if banded else leaves
             )
-            for start in starts if banded and left else left:  # Each row needs every band.
-                count = min(length, root.size - start)
-                yield ChunkRange(
-                    root, start, start + count, dtypes.byte_count(root.data_type, count)
-                )
-            for start in left if banded else ():
-                yield ChunkRange(root, start, min(start + length, root.size), 0, banded)
+            for start in range(0, root.size, length):
+                # Each joined chunk needs every band.
+                if joined or not done or any((t, t.position(start)) not in done for t in plain):
+                    count = min(length, root.size - start)
+                    nbytes = dtypes.byte_count(root.data_type, count)
+                    yield ChunkRange(root, start, start + count, nbytes)
+            yield from joined
 
     def pack(self, done: Container[ChunkKey]) -> list[ChunkGroup]:
         groups: list[ChunkGroup] = []
         room = 0
         for chunk in self.ranges(done):
-            need = self._need(chunk.tensor, chunk.stop - chunk.start, chunk.joined)
+            need = self._need(chunk.tensor, chunk.stop - chunk.start, chunk.is_joined)
             if need > room:
                 room = max(need, self._buffer_size)
                 groups.append(ChunkGroup([], room, len(groups)))
@@ -137,20 +139,44 @@ class Schedule:
                     siblings.sort(key=lambda child: child[1].part_number)
                 tensor = step.parent
 
-    def _banded_of(self, root: Tensor) -> tuple[Tensor, ...]:
+    def _banded_of(self, root: Tensor) -> list[Tensor]:
         return (
-            tuple(filter(self.banded.__contains__, self._with_memory[root])) if self.banded else ()
+            list(filter(self.banded.__contains__, self._with_memory[root])) if self.banded else []
         )
 
-    def _need(self, root: Tensor, count: int, joined: tuple[Tensor, ...] = ()) -> int:
+    def _made_from(self, tensor: Tensor, among: list[Tensor]) -> list[Tensor]:
+        return [other for other in among if tensor in other.lineage()]
+
+    def _cut_joined(self, tensor: Tensor, chunk_size: int) -> int:
+        """Give its chunks whole pages, whatever its bands have. Return the memory for one."""
+        leaves = self._made_from(tensor, self._leaves[tensor.root])
+        family = {t for leaf in leaves for t in self._made_from(tensor, leaf.lineage())}
+        if any(t.part for t in family - {tensor}):
+            raise SettingsError(f"{tensor.source_name!r} cannot be taken apart after it is turned.")
+        step = math.lcm(PAGE, *(t.multiple for t in family))
+        length = max(chunk_size // 2 // tensor.dtype.itemsize // step, 1) * step
+        self._joined_lengths |= dict.fromkeys(family, length)
+        return self._need(tensor, min(length, tensor.size), is_joined=True)
+
+    def _joined_ranges(self, tensor: Tensor, done: Container[ChunkKey]) -> Iterator[ChunkRange]:
+        leaves, length = (
+            self._made_from(tensor, self._leaves[tensor.root]),
+            self.chunk_length(tensor),
+        )
+        for start in range(0, tensor.size, length):
+            if any((leaf, start) not in done for leaf in leaves):
+                yield ChunkRange(tensor, start, min(start + length, tensor.size), 0, is_joined=True)
+
+    def _need(self, root: Tensor, count: int, is_joined: bool = False) -> int:
         """Return the memory for a chunk and all that is made from it.
 
         Reserving it at once means that no later stage waits for a buffer that the source holds.
         """
-        tensors = self._with_memory[root]
-        if joined:
-            tensors = [tensor for tensor in tensors if any(t in joined for t in tensor.lineage())]
-        return sum([_memory(tensor, tensor.position(count)) for tensor in tensors])
+        if is_joined:
+            return sum(
+                _memory(t, count) for t in self._made_from(root, self._with_memory[root.root])
+            )
+        return sum([_memory(tensor, tensor.position(count)) for tensor in self._with_memory[root]])
 
 
 def _memory(tensor: Tensor, count: int) -> int:

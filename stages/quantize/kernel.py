@@ -16,7 +16,7 @@ F, U = np.float32, np.uint32
 LANES, PITCH, LARGEST_BLOCK = 256, 272, 256  # A pitch of 256 would collide in the cache.
 FLOAT, FLOAT16 = 1, 10  # As in ONNX.
 # With 15 steps, finer steps are worth more than the few extreme values that they cut off.
-SHRINKS = (F(1.02), F(0.96), F(0.9), F(0.84))
+SHRINKS = (F(1), F(0.94), F(0.88))
 
 inlined = numba.njit(inline="always", error_model="numpy")
 
@@ -25,7 +25,9 @@ inlined = numba.njit(inline="always", error_model="numpy")
 def on_stack(context, size):
     def generate(context, builder, signature, arguments):
         item = context.get_data_type(types.float32)
-        return cgutils.alloca_once(builder, item, size=size.literal_value)
+        memory = cgutils.alloca_once(builder, item, size=size.literal_value)
+        memory.align = 64
+        return memory
 
     return types.CPointer(types.float32)(size), generate
 
@@ -40,6 +42,12 @@ def as_pointer(context, pointer, item):
     return result(pointer, item), generate
 
 
+@intrinsic
+def fused(context, a, b, c):
+    """Return a * b + c, rounded once on every processor."""
+    return a(a, b, c), lambda context, builder, signature, arguments: builder.fma(*arguments)
+
+
 @inlined
 def clamp(value, low, high):
     """NaN becomes `low`."""
@@ -48,8 +56,9 @@ def clamp(value, low, high):
 
 
 @inlined
-def rounded(value):
-    return value + F(3 << 22) - F(3 << 22)
+def whole(value):
+    """Return a whole number below 65536 as an integer."""
+    return U(F(value + F(1 << 23)).view(U) & U(0xFFFF))
 
 
 @inlined
@@ -95,8 +104,8 @@ def storable(scale, scale_type):
 
 @inlined
 def zero_point(low, high, scale, top, symmetric):
-    centred = rounded(clamp(top * F(0.5) - (low * F(0.5) + high * F(0.5)) / scale, F(0), top))
-    return (top + F(1)) * F(0.5) if symmetric else centred
+    centred = np.rint(clamp(top * F(0.5) - (low * F(0.5) + high * F(0.5)) / scale, F(0), top))
+    return centred + F(symmetric) * ((top + F(1)) * F(0.5) - centred)
 
 
 @inlined
@@ -129,9 +138,9 @@ def search(tile, block, lanes, low, high, importance, top, symmetric, scale, zer
                 a, b, lowest, highest = overlap[j], square[j], -point[j], top - point[j]
                 for i in range(8):
                     value = tile[(first + i) * PITCH + j] * inverse[j]
-                    step = rounded(clamp(value, lowest, highest))
+                    step = np.rint(clamp(value, lowest, highest))
                     weighted = step * importance[first + i]
-                    a, b = a + weighted * value, b + weighted * step
+                    a, b = fused(weighted, value, a), fused(weighted, step, b)
                 overlap[j], square[j] = a, b
         for j in range(lanes):
             factor = shrink * overlap[j] / square[j]
@@ -144,21 +153,37 @@ def search(tile, block, lanes, low, high, importance, top, symmetric, scale, zer
 
 @inlined
 def encode(tile, block, lanes, scale, zero, top, bits, words, errors, norms):
-    """Pack the codes into words. The sums are in units of the scale, where none overflows."""
+    """Pack each four codes into a word. The sums are in units of the scale, so none overflows."""
+    inverse, base = on_stack(256), F(1 << bits)
     for j in range(lanes):
-        errors[j] = norms[j] = 0
-    for first in range(0, block, 8):
+        inverse[j], errors[j], norms[j] = F(1) / scale[j], F(0), F(0)
+    for word in range(block // 4):
         for j in range(lanes):
-            inverse, error, norm, even, odd = F(1) / scale[j], errors[j], norms[j], U(0), U(0)
-            for i in range(8):
-                value = tile[(first + i) * PITCH + j] * inverse
-                step = rounded(clamp(value, -zero[j], top - zero[j]))
-                error, norm = error + (value - step) * (value - step), norm + value * value
-                code = U(U(np.int32(step + zero[j])) << U(U(i % 4) * U(bits)))
-                even, odd = (U(even | code), odd) if i < 4 else (even, U(odd | code))
+            error, norm, even, odd = errors[j], norms[j], F(0), F(0)
+            for i in range(4):
+                value = tile[(4 * word + i) * PITCH + j] * inverse[j]
+                step = np.rint(clamp(value, -zero[j], top - zero[j]))
+                error, norm = fused(value - step, value - step, error), fused(value, value, norm)
+                code = (step + zero[j]) * (base if i % 2 else F(1))
+                even, odd = (even + code, odd) if i < 2 else (even, odd + code)
             errors[j], norms[j] = error, norm
-            words[first // 4 * PITCH + j] = U(even | odd << U(16)) if bits == 4 else even
-            words[(first // 4 + 1) * PITCH + j] = odd
+            words[word * PITCH + j] = whole(even) | whole(odd) << U(2 * bits)
+
+
+@inlined
+def store(codes, words, first, blocks, lanes, block, bits):
+    """Eight bytes at a time: the smallest block has as many."""
+    longs, count = as_pointer(codes, np.uint64), block * bits // 64
+    for j in range(lanes):
+        for k in range(count):
+            if bits == 4:
+                low = words[4 * k * PITCH + j] | words[(4 * k + 1) * PITCH + j] << U(16)
+                high = words[(4 * k + 2) * PITCH + j] | words[(4 * k + 3) * PITCH + j] << U(16)
+            else:
+                low, high = words[2 * k * PITCH + j], words[(2 * k + 1) * PITCH + j]
+            longs[(first + j * blocks) * count + k] = np.uint64(low) | np.uint64(high) << np.uint64(
+                32
+            )
 
 
 _FLOATS, _INTEGER = types.CPointer(types.float32), types.int64
@@ -182,7 +207,10 @@ def quantize(
     tile, words = on_stack(256 * 272), as_pointer(on_stack(64 * 272), U)
     low, high, scale, zero = on_stack(256), on_stack(256), on_stack(256), on_stack(256)
     errors, norms, strips = on_stack(256), on_stack(256), -(-outer // width)
-    error = norm = least = most = 0.0
+    error, norm = as_pointer(on_stack(512), np.float64), as_pointer(on_stack(512), np.float64)
+    least, most, weights = on_stack(256), on_stack(256), on_stack(256)
+    for j in range(LANES):
+        error[j] = norm[j] = least[j] = most[j] = 0
     for number in range(blocks * strips):  # In the order in which the source lies in memory.
         band = number % blocks if axis else number // strips
         first = (number // blocks if axis else number % strips) * width
@@ -220,21 +248,24 @@ def quantize(
             scale[j] = storable(reach if symmetric else high[j] / top - low[j] / top, scale_type)
             zero[j] = zero_point(low[j], high[j], scale[j], top, symmetric)
         if bits == 4:  # With 255 steps there is nothing to gain.
-            weights = on_stack(256)
             for i in range(block):
                 weights[i] = importance[band * block + i]
             search(tile, block, lanes, low, high, weights, top, symmetric, scale, zero)
             for j in range(lanes):
                 scale[j] = storable(scale[j], scale_type)
         encode(tile, block, lanes, scale, zero, top, bits, words, errors, norms)
-        per_block, spacing = block * bits // 32, 8 // bits * PITCH
+        store(codes, words, (first * blocks + band), blocks, lanes, block, bits)
         for j in range(lanes):
             at = (first + j) * blocks + band
-            for word in range(per_block):
-                codes[at * per_block + word] = words[word * spacing + j]
             # A scale of 0, so that no runtime leaves a rounding error in a block of zeros.
             scales[at], zeros[at] = scale[j] if low[j] < high[j] else F(0), np.uint8(zero[j])
+        for j in range(lanes):
             unit = np.float64(scale[j]) ** 2
-            error, norm = error + unit * errors[j], norm + unit * norms[j]
-            least, most = min(least, low[j]), max(most, high[j])
-    totals[0], totals[1], totals[2], totals[3] = error, norm, least, most
+            error[j], norm[j] = error[j] + unit * errors[j], norm[j] + unit * norms[j]
+            least[j], most[j] = (
+                clamp(low[j], F(-np.inf), least[j]),
+                clamp(high[j], most[j], F(np.inf)),
+            )
+    for j in range(LANES):
+        totals[0], totals[1] = totals[0] + error[j], totals[1] + norm[j]
+        totals[2], totals[3] = min(totals[2], least[j]), max(totals[3], most[j])

@@ -87,6 +87,10 @@ def _machine() -> Any:
 
 def _compile() -> bytes:
     """Return a line with the names that the code imports, and then the code."""
+    # Vector gathers and scatters are slower than plain loads and stores on most processors.
+    os.environ["NUMBA_CPU_FEATURES"] = _features() + ",+prefer-no-gather,+prefer-no-scatter" * (
+        "+avx2" in _features()
+    )
     function = runpy.run_path(str(_KERNEL))["quantize"]
     module = llvm.parse_assembly(function.inspect_llvm())
     module.get_function(function.native_name).name = _ENTRY

@@ -30,13 +30,18 @@ class Quantized(NamedTuple):
     size: int
 
 
-def quantize(rows: Array, first: int, scheme: Scheme) -> Quantized:
-    """`rows` is a contiguous float matrix, which begins at the weight's row `first`."""
+def quantize(rows: Array, first: int, scheme: Scheme, into: Array | None) -> Quantized:
+    """`rows` is a contiguous float matrix, which begins at the weight's row `first`.
+
+    The codes go straight `into` an array of bytes, if they need no rearranging.
+    """
     if scheme.only:
         rows = np.ascontiguousarray(rows[:, scheme.only.start : scheme.only.stop])
     outer, inner = rows.shape if scheme.axis else rows.shape[::-1]
     blocks, totals = -(-inner // scheme.block), np.zeros(4)
-    codes = np.empty((outer, blocks * scheme.block * scheme.bits // 8), np.uint8)
+    if into is None or scheme.in_halves or scheme.layout is Layout.STANDARD:
+        into = np.empty(outer * blocks * scheme.block * scheme.bits // 8, np.uint8)
+    codes = into.reshape(outer, blocks * scheme.block * scheme.bits // 8)
     scales, zeros = np.empty((outer, blocks), np.float32), np.empty((outer, blocks), np.uint8)
     importance = np.ones(blocks * scheme.block, np.float32)
     if scheme.importance:

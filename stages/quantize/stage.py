@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import cast
 
+import numpy as np
+
 from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, StageError, Tensor
 from convert_large.pipeline.graph.annotations import mend_value_info
 from convert_large.pipeline.graph.inlining import inlined
@@ -14,6 +16,7 @@ from convert_large.pipeline.graph.patterns import Keep
 from convert_large.pipeline.graph.signatures import BLOCKED_OPSET
 from convert_large.pipeline.graph.targets import TargetSpec, load_target, target_name
 from convert_large.pipeline.graph.types import TypedGraph
+from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.sizes import MIB
 from convert_large.pipeline.stage import Tuning
 from convert_large.stages.quantize.choice import BLOCK_SIZES, Choice, QuantizeSettings
@@ -33,7 +36,7 @@ class Quantize(Stage):
 
     concurrency = None
     borrows = True
-    _tuning = Tuning(takes_turns=True, scratch=3 * MIB)
+    _tuning = Tuning(takes_turns=True, scratch=3 * MIB, resident=28 * MIB)
     _kernel_version = 1
 
     def __init__(
@@ -113,18 +116,20 @@ class Quantize(Stage):
         for output in chunk.outputs:
             assert output.tensor.part
             role, scheme = cast(tuple[str, Scheme], output.tensor.part.label)
-            result = results[scheme] = results.get(scheme) or _quantize(chunk, scheme)
-            output.values = result.parts[role]
+            into = output.data if role == CODES else None
+            result = results[scheme] = results.get(scheme) or _quantize(chunk, scheme, into)
+            if not np.may_share_memory(result.parts[role], output.data):
+                output.values = result.parts[role]
             if role == CODES:
                 output.report(
                     f"quantized to int{scheme.bits}", result.size, result.largest, loss=result.loss
                 )
 
 
-def _quantize(chunk: Chunk, scheme: Scheme) -> Quantized:
+def _quantize(chunk: Chunk, scheme: Scheme, into: Array | None) -> Quantized:
     rows = chunk.values.reshape(-1, scheme.columns)
     try:
-        result = quantize(rows, chunk.start // scheme.columns, scheme)
+        result = quantize(rows, chunk.start // scheme.columns, scheme, into)
     except CompilerError as error:
         raise StageError(f"numba cannot compile the quantizer: {error}") from None
     if not math.isfinite(result.loss.norm):
