@@ -8,7 +8,7 @@ result's chunks then come in groups of their own, so later stages notice nothing
 from __future__ import annotations
 
 import tempfile
-from contextlib import ExitStack
+from contextlib import suppress
 from typing import IO, Self
 
 import numpy as np
@@ -29,15 +29,19 @@ class Joiner:
 
     def __init__(self, position: int, schedule: Schedule) -> None:
         self._position, self._schedule = position, schedule
-        self._memory, self._used = np.empty(_IN_MEMORY, np.uint8), 0
         self._bands: dict[Tensor, _Bands] = {}
-        self._files = ExitStack()
+        # Both are used again for each weight, since new pages cost more than the copying.
+        self._memory, self._memory_used = np.empty(_IN_MEMORY, np.uint8), 0
+        self._file: IO[bytes] | None = None
+        self._file_used = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._files.close()
+        if self._file:
+            with suppress(OSError):  # What it could not write is no longer needed.
+                self._file.close()
 
     def join(self, group: ChunkGroup) -> None:
         made: dict[Tensor, list[Chunk]] = {}
@@ -56,24 +60,23 @@ class Joiner:
 
     def _bands_of(self, tensor: Tensor) -> _Bands:
         if self._bands and next(iter(self._bands)).root is not tensor.root:
-            self._files.close()
-            self._bands, self._used = {}, 0
-        if tensor not in self._bands:
-            if self._used + tensor.nbytes <= _IN_MEMORY:
-                self._used += tensor.nbytes
-                self._bands[tensor] = _Bands(
-                    tensor, self._memory[self._used - tensor.nbytes : self._used]
-                )
-            else:
-                file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                self._bands[tensor] = _Bands(tensor, file)
-        return self._bands[tensor]
+            self._bands, self._memory_used, self._file_used = {}, 0, 0
+        if tensor in self._bands:
+            return self._bands[tensor]
+        if self._memory_used + tensor.nbytes <= _IN_MEMORY:
+            bands = _Bands(tensor, self._memory[self._memory_used :][: tensor.nbytes])
+            self._memory_used += tensor.nbytes
+        else:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            bands = _Bands(tensor, self._file, self._file_used)
+            self._file_used += tensor.nbytes
+        return self._bands.setdefault(tensor, bands)
 
 
 class _Bands:
-    def __init__(self, tensor: Tensor, store: Bytes | IO[bytes]) -> None:
+    def __init__(self, tensor: Tensor, store: Bytes | IO[bytes], offset: int = 0) -> None:
         assert tensor.part
-        self._store, self._lines = store, tensor.part.lines
+        self._store, self._offset, self._lines = store, offset, tensor.part.lines
         self._width = tensor.nbytes // self._lines
         self._spans: list[tuple[int, int]] = []
         """The first byte and the width of each band, within a line."""
@@ -85,6 +88,7 @@ class _Bands:
         if isinstance(self._store, np.ndarray):
             _place(self._store.reshape(self._lines, -1), *self._spans[-1], band.data)
         else:
+            self._store.seek(self._offset + band.byte_start)
             self._store.write(band.data.data)
 
     def fill(self, chunk: Chunk) -> None:
@@ -98,7 +102,7 @@ class _Bands:
         is_whole = count * self._width == chunk.nbytes
         lines = chunk.data if is_whole else np.empty(count * self._width, np.uint8)
         for left, width in self._spans:
-            self._store.seek(left * self._lines + first * width)
+            self._store.seek(self._offset + left * self._lines + first * width)
             band = np.frombuffer(self._store.read(count * width), np.uint8)
             _place(lines.reshape(count, -1), left, width, band)
         if not is_whole:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from convert_large.pipeline import Loss
+from convert_large.pipeline import Loss, StageError
 from convert_large.pipeline.numbers.casts import cast
 from convert_large.pipeline.numbers.dtypes import Array, data_type_of, numpy_dtype
-from convert_large.stages.quantize.native import kernel
 from convert_large.stages.quantize.scheme import (
     CODES,
     LOW_CODES,
@@ -50,7 +50,7 @@ def quantize(rows: Array, first: int, scheme: Scheme, into: Array | None) -> Qua
         )
     addresses = (array.ctypes.data for array in (rows, importance, codes, scales, zeros, totals))
     types = data_type_of(rows.dtype), scheme.scale_type
-    kernel()(
+    _kernel()(
         *addresses, *rows.shape, scheme.axis, *types, scheme.bits, scheme.block, scheme.symmetric
     )
     if (dtype := numpy_dtype(scheme.scale_type)) != np.float32:
@@ -67,6 +67,15 @@ def quantize(rows: Array, first: int, scheme: Scheme, into: Array | None) -> Qua
     error, norm, least, most = totals.tolist()
     loss = Loss(math.sqrt(error / norm) if norm else 0.0, math.sqrt(norm))
     return Quantized(parts, loss, max(least, most, key=abs), rows.size)
+
+
+def _kernel() -> Callable[..., None]:
+    from convert_large.stages.quantize import native  # LLVM takes 55 MiB, so only now.
+
+    try:
+        return native.kernel()
+    except native.CompilerError as error:
+        raise StageError(f"numba cannot compile the quantizer: {error}") from None
 
 
 def _standard(

@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, StageError, Tensor
+from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, Tensor
 from convert_large.pipeline.graph.annotations import mend_value_info
 from convert_large.pipeline.graph.inlining import inlined
 from convert_large.pipeline.graph.opsets import raise_opset
@@ -20,7 +20,6 @@ from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.sizes import MIB
 from convert_large.pipeline.stage import Tuning
 from convert_large.stages.quantize.choice import BLOCK_SIZES, Choice, QuantizeSettings
-from convert_large.stages.quantize.native import CompilerError
 from convert_large.stages.quantize.packing import Quantized, quantize
 from convert_large.stages.quantize.rewrite import Rewrite
 from convert_large.stages.quantize.scheme import CODES, Layout, Scheme
@@ -128,10 +127,7 @@ class Quantize(Stage):
 
 def _quantize(chunk: Chunk, scheme: Scheme, into: Array | None) -> Quantized:
     rows = chunk.values.reshape(-1, scheme.columns)
-    try:
-        result = quantize(rows, chunk.start // scheme.columns, scheme, into)
-    except CompilerError as error:
-        raise StageError(f"numba cannot compile the quantizer: {error}") from None
+    result = quantize(rows, chunk.start // scheme.columns, scheme, into)
     if not math.isfinite(result.loss.norm):
         raise chunk.tensor.place.error(
             f"holds NaN or infinity, so it cannot be quantized. Leave it with "

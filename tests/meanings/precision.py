@@ -9,6 +9,7 @@ FP16 = {"dtype": "fp16", "max_error": 0.01}
 INT8 = {"dtype": "int8", "max_error": 0.02}
 INT4 = {"dtype": "int4", "max_error": 0.2}
 EXACT = [run | {"max_error": 0} for run in (FP16, INT8, INT4)]
+SHRUNK = INT4 | {"max_size": 0.3}
 RUNS = []
 
 
@@ -147,3 +148,67 @@ def four_bit_model_to_half(g):
         layout = {"K": 256, "N": 256, "bits": 4, "block_size": 32}
         x = g.Relu(g.MatMulNBits(x, codes, np.full(2048, 0.02), domain=MICROSOFT, **layout))
     return x
+
+
+# Weights that must shrink
+
+
+@case(SHRUNK)
+def table_read_through_a_transposed_head(g):
+    """onnxruntime-genai's builder ties them this way."""
+    head = g.constant(g.matrix(256, 4096))
+    x = g.Gather(g.Transpose(head, perm=[1, 0]), g.input(g.rng.integers(0, 4096, (1, 8))))
+    return g.MatMul(g.MatMul(x, g.matrix(256, 256)), head)
+
+
+@case(SHRUNK)
+def stacked_experts(g):
+    """torch's dynamo exporter picks them with GatherND, and its older one with Gather."""
+    x, chosen = g.input(g.normal(6, 128, 1)), g.input(g.rng.integers(0, 8, (6, 1)))
+    up = g.MatMul(g.GatherND(g.matrix(8, 256, 128), chosen), x)
+    down = g.MatMul(g.Gather(g.matrix(8, 128, 256), g.Squeeze(chosen, [1])), g.Relu(up))
+    return g.MatMul(g.Squeeze(down, [2]), g.matrix(128, 64))
+
+
+@case(SHRUNK | {"max_error": 0.3})
+def fused_experts(g):
+    x, gate = g.input(g.normal(8, 128)), g.input(g.normal(8, 8))
+    experts = g.matrix(8, 256, 128), "", g.matrix(8, 128, 128)
+    x = g.MoE(x, gate, *experts, domain=MICROSOFT, k=2, activation_type="swiglu", swiglu_fusion=1)
+    return g.MatMul(x, g.matrix(128, 64))
+
+
+@case(SHRUNK)
+def packed_projection_behind_a_split(g):
+    x = g.input(g.normal(8, 256))
+    first, rest = g.Split(g.matrix(768, 256), [256, 512], results=2)
+    both = g.Concat(g.Gemm(x, first, transB=1), g.MatMul(x, g.Transpose(rest)), axis=1)
+    return g.MatMul(both, g.matrix(768, 32))
+
+
+@case(SHRUNK)
+def weight_with_a_leading_one(g):
+    x = g.MatMul(g.input(g.normal(1, 8, 256)), g.matrix(1, 256, 512))
+    return g.MatMul(x, g.matrix(512, 32))
+
+
+@case(SHRUNK | {"max_error": 0.3}, INT8 | {"max_size": 0.4})
+def fused_experts_with_biases_in_a_batch(g):
+    x, gate = g.input(g.normal(2, 4, 128)), g.input(g.normal(8, 8))
+    experts = g.matrix(8, 256, 128), g.normal(8, 256), g.matrix(8, 128, 128), g.normal(8, 128)
+    settings = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1}
+    return g.MoE(x, gate, *experts, domain=MICROSOFT, normalize_routing_weights=1, **settings)
+
+
+@case(SHRUNK)
+def weights_behind_a_concat_and_a_slice(g):
+    x = g.MatMul(
+        g.input(g.normal(8, 250)), g.Concat(g.matrix(250, 190), g.matrix(250, 310), axis=1)
+    )
+    return g.MatMul(x, g.Slice(g.matrix(600, 161), [100], [600], [0]))
+
+
+@case(SHRUNK)
+def all_experts_at_once(g):
+    x = g.MatMul(g.input(g.normal(8, 4, 128)), g.matrix(8, 128, 256))
+    return g.Einsum(g.Relu(x), g.matrix(8, 256, 64), equation="etk,ekn->tn")

@@ -166,7 +166,7 @@ async def test_new_kernel_starts_over(source, out, monkeypatch):
         (Clip(), 0, "0882c4f0ed7d"),
         (Cast("fp16"), 0, "f6e3da695944"),
         (Cast("bf16"), 0, "2bfaa573ba73"),
-        (Quantize("int4"), 1, "13b867785329"),
+        (Quantize("int4"), 1, "c36a91d6e3c7"),
         (Quantize("int8"), 1, "f447bbdff064"),
     ],
 )

@@ -16,6 +16,8 @@ from convert_large import ModelError, SettingsError, compare, convert, verify
 from convert_large.pipeline import Advanced, Map, Pipeline
 from convert_large.pipeline.graph.opsets import raise_opset
 from convert_large.stages import Loader, Quantize, Split, Writer
+from convert_large.stages.quantize.packing import quantize
+from convert_large.stages.quantize.scheme import Layout, Scheme
 from tests import half, reference
 from tests.cases import VALID, write_case
 from tests.models import (
@@ -332,3 +334,36 @@ async def test_weights_that_were_all_inputs_leave_them_with_a_note(out):
     report = await convert(model, out, dtype="int4")
     assert [finding.tensor for finding in report.changed] == ["a"]
     assert "'a', are inputs no more" in report.notices[0]
+
+
+async def test_values_of_a_fused_projection_get_8_bits(out):
+    nodes = [*chain("all = MatMul x w"), node("Split", ["all"], [*"qkv"], axis=1, num_outputs=3)]
+    nodes += chain("t = Transpose k \n s = MatMul q t \n p = Softmax s \n y = MatMul p v")
+    model = model_of(nodes, [weight("w", shape=(WIDTH, 3 * WIDTH))], *ROWS)
+    report = await convert(model, out, dtype="int4")
+    assert {f.action[-1]: f.count for f in report.changed} == {"4": 2 * WIDTH**2, "8": WIDTH**2}
+    assert (await compare(model, report.model)).failures == ()
+
+
+@pytest.mark.parametrize("chunk_size", [4096, 2**23])
+async def test_inputs_that_a_norm_makes_large_get_the_smaller_errors(chunk_size, out):
+    gain, matrix = np.where(np.arange(256) % 37 == 0, 30, 1), weight("w", shape=(256, 256))
+    nodes = chain("unit = LayerNormalization x gain \n y = MatMul unit w")
+    model = model_of(nodes, [tensor("gain", gain), matrix], {"x": [256, 256]}, {"y": [256, 256]})
+    stages = Loader(model, chunk_size=chunk_size), Quantize(), Writer(out)
+    converted = onnx.load((await Pipeline(*stages).run()).model)
+    converted.graph.node[0].CopyFrom(node("Identity", ["x"], ["unit"]))
+    (actual,) = reference.session(converted).run(None, {"x": np.eye(256, dtype="f4")})
+    errors = np.square(actual - onnx.numpy_helper.to_array(matrix)).mean(1)
+    assert errors[gain > 1].mean() < 0.7 * errors[gain == 1].mean()
+
+
+@pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16])
+def test_kernel_reads_every_finite_half_value_exactly(dtype):
+    values = np.arange(2**16, dtype="u2").view(dtype)
+    with np.errstate(invalid="ignore"):
+        rows = values[np.isfinite(values)].reshape(-1, 32)
+    scheme = Scheme(rows.shape, 1, 8, 32, False, Layout.PACKED, TensorProto.FLOAT)
+    np.testing.assert_equal(
+        *(quantize(r, 0, scheme, None).parts for r in (rows, rows.astype("f4")))
+    )

@@ -13,7 +13,7 @@ from convert_large import (
     convert_sync,
 )
 from convert_large.pipeline import Map, Pipeline
-from convert_large.stages import Clip, Loader, Split, Writer
+from convert_large.stages import Clip, Loader, Quantize, Split, Writer
 from tests import processes, reference
 from tests.models import contents, layered, save
 from tests.pipeline.storage.test_remote import model_files, objects
@@ -106,3 +106,15 @@ async def test_task_that_runs_twice_does_no_harm_and_carries_no_weights(client, 
     )
     assert len(sizes) == 3
     assert max(sizes) < 10_000
+
+
+async def test_turned_weights_cross_shards_workers_and_stores(client, s3, bucket, source, out):
+    def job(model, folder, **options):
+        stages = Loader(model, chunk_size="16KiB"), Quantize(), Split("20kB"), Writer(folder)
+        return Pipeline(*stages, **options).run()
+
+    await job(source, out / "local")
+    await job(source, out / "cluster", cluster=client)
+    await job(f"{bucket}/in/model.onnx", f"{bucket}/out")
+    assert contents(out / "cluster") == contents(out / "local")
+    assert model_files(objects(s3, f"{bucket}/out")) == model_files(contents(out / "local"))
