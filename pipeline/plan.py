@@ -92,7 +92,10 @@ class Plan:
         group, room = [], _SAMPLED_AT_ONCE
         for place, span in wanted:
             tensor = self.tensor_at(place) or Tensor(place, *place.describe(), place.read() or b"")
-            group.append((tensor.root, span))
+            root = tensor.root  # A part has another size than its whole.
+            group.append(
+                (root, span if span.stop <= root.size else range(min(len(span), root.size)))
+            )
             if (room := room - len(span) - KIB) < 0:
                 yield from map(widened, self._read(group))
                 group, room = [], _SAMPLED_AT_ONCE

@@ -186,17 +186,32 @@ def store(codes, words, first, blocks, lanes, block, bits):
             )
 
 
+@inlined
+def take_halves(words, halves, block, lanes, shift):
+    """Make words of 4-bit codes from the high or the low halves of 8-bit ones."""
+    for word in range(block // 4):
+        for j in range(lanes):
+            spread = U(words[word * PITCH + j] >> U(shift)) & U(0x0F0F0F0F)
+            pairs = U(spread | spread >> U(4)) & U(0x00FF00FF)
+            halves[word * PITCH + j] = U(pairs | pairs >> U(8)) & U(0xFFFF)
+
+
 _FLOATS, _INTEGER = types.CPointer(types.float32), types.int64
-_OUTPUTS = types.CPointer(types.uint32), _FLOATS, types.CPointer(types.uint8)
+_OUTPUTS = (
+    types.CPointer(types.uint8),
+    types.CPointer(types.uint8),
+    _FLOATS,
+    types.CPointer(types.uint8),
+)
 
 
 @numba.cfunc(
-    types.void(_FLOATS, _FLOATS, *_OUTPUTS, types.CPointer(types.float64), *[_INTEGER] * 8),
+    types.void(_FLOATS, _FLOATS, *_OUTPUTS, types.CPointer(types.float64), *[_INTEGER] * 9),
     error_model="numpy",
 )
 def quantize(
-    source, importance, codes, scales, zeros, totals,
-    rows, columns, axis, source_type, scale_type, bits, block, symmetric,
+    source, importance, codes, low_codes, scales, zeros, totals,
+    rows, columns, axis, source_type, scale_type, bits, block, symmetric, in_halves,
 ):  # fmt: skip
     """Blocks run along `axis`. Each result has a row for each index of the other axis.
 
@@ -254,7 +269,13 @@ def quantize(
             for j in range(lanes):
                 scale[j] = storable(scale[j], scale_type)
         encode(tile, block, lanes, scale, zero, top, bits, words, errors, norms)
-        store(codes, words, (first * blocks + band), blocks, lanes, block, bits)
+        if in_halves:
+            take_halves(words, as_pointer(tile, U), block, lanes, 4)
+            store(codes, as_pointer(tile, U), first * blocks + band, blocks, lanes, block, 4)
+            take_halves(words, as_pointer(tile, U), block, lanes, 0)
+            store(low_codes, as_pointer(tile, U), first * blocks + band, blocks, lanes, block, 4)
+        else:
+            store(codes, words, first * blocks + band, blocks, lanes, block, bits)
         for j in range(lanes):
             at = (first + j) * blocks + band
             # A scale of 0, so that no runtime leaves a rounding error in a block of zeros.

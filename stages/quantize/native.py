@@ -25,7 +25,7 @@ import platformdirs
 import xxhash
 
 _KERNEL, _ENTRY = Path(__file__).with_name("kernel.py"), "convert_large_quantize"
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6, *[ctypes.c_int64] * 8)
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7, *[ctypes.c_int64] * 9)
 _lock = threading.Lock()
 
 

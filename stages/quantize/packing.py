@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,29 +30,33 @@ class Quantized(NamedTuple):
     size: int
 
 
-def quantize(rows: Array, first: int, scheme: Scheme, into: Array | None) -> Quantized:
+def quantize(rows: Array, first: int, scheme: Scheme, into: Mapping[str, Array]) -> Quantized:
     """`rows` is a contiguous float matrix, which begins at the weight's row `first`.
 
-    The codes go straight `into` an array of bytes, if they need no rearranging.
+    The codes go straight `into` the bytes given for their role, if they need no rearranging.
     """
     if scheme.only:
         rows = np.ascontiguousarray(rows[:, scheme.only.start : scheme.only.stop])
     outer, inner = rows.shape if scheme.axis else rows.shape[::-1]
     blocks, totals = -(-inner // scheme.block), np.zeros(4)
-    if into is None or scheme.in_halves or scheme.layout is Layout.STANDARD:
-        into = np.empty(outer * blocks * scheme.block * scheme.bits // 8, np.uint8)
-    codes = into.reshape(outer, blocks * scheme.block * scheme.bits // 8)
+    shape = outer, blocks * scheme.block * scheme.stored_bits // 8
+    given = {} if scheme.layout is Layout.STANDARD else into
+    codes, low_codes = (
+        given[role].reshape(shape)
+        if role in given
+        else np.empty(shape if role in scheme.roles else 0, np.uint8)
+        for role in (CODES, LOW_CODES)
+    )
     scales, zeros = np.empty((outer, blocks), np.float32), np.empty((outer, blocks), np.uint8)
     importance = np.ones(blocks * scheme.block, np.float32)
     if scheme.importance:
-        importance[:inner] = np.frombuffer(
-            scheme.importance, np.float32, inner, 4 * first * (not scheme.axis)
-        )
-    addresses = (array.ctypes.data for array in (rows, importance, codes, scales, zeros, totals))
-    types = data_type_of(rows.dtype), scheme.scale_type
-    _kernel()(
-        *addresses, *rows.shape, scheme.axis, *types, scheme.bits, scheme.block, scheme.symmetric
-    )
+        importance[:inner] = np.frombuffer(scheme.importance, np.float32)[
+            0 if scheme.axis else first :
+        ][:inner]
+    arrays = rows, importance, codes, low_codes, scales, zeros, totals
+    source = *rows.shape, scheme.axis, data_type_of(rows.dtype)
+    form = scheme.scale_type, scheme.bits, scheme.block, scheme.symmetric, scheme.in_halves
+    _kernel()(*(array.ctypes.data for array in arrays), *source, *form)
     if (dtype := numpy_dtype(scheme.scale_type)) != np.float32:
         wide, scales = scales, np.empty(scales.shape, dtype)
         cast(wide.reshape(-1), scales.reshape(-1), scheme.scale_type)
@@ -60,8 +64,8 @@ def quantize(rows: Array, first: int, scheme: Scheme, into: Array | None) -> Qua
     if scheme.layout is Layout.STANDARD:
         parts = _standard(codes, scales, zeros, inner, scheme)
     elif scheme.in_halves:
-        parts = {CODES: _paired(codes >> 4), ZEROS: _paired(zeros >> 4), SCALES: scales}
-        parts |= {LOW_CODES: _paired(codes & 15), LOW_ZEROS: _paired(zeros & 15)}
+        parts = {CODES: codes, ZEROS: _paired(zeros >> 4), SCALES: scales}
+        parts |= {LOW_CODES: low_codes, LOW_ZEROS: _paired(zeros & 15)}
     else:
         parts = {CODES: codes, SCALES: scales, ZEROS: _paired(zeros) if scheme.bits == 4 else zeros}
     error, norm, least, most = totals.tolist()

@@ -35,7 +35,7 @@ class Quantize(Stage):
 
     concurrency = None
     borrows = True
-    _tuning = Tuning(takes_turns=True, scratch=3 * MIB, resident=28 * MIB)
+    _tuning = Tuning(takes_turns=True, scratch=3 * MIB, resident=16 * MIB)
     _kernel_version = 1
 
     def __init__(
@@ -111,21 +111,22 @@ class Quantize(Stage):
         return "quantize"
 
     def process(self, chunk: Chunk) -> None:
-        results: dict[Scheme, Quantized] = {}
+        outputs: dict[Scheme, list[tuple[str, Chunk]]] = {}
         for output in chunk.outputs:
             assert output.tensor.part
             role, scheme = cast(tuple[str, Scheme], output.tensor.part.label)
-            into = output.data if role == CODES else None
-            result = results[scheme] = results.get(scheme) or _quantize(chunk, scheme, into)
-            if not np.may_share_memory(result.parts[role], output.data):
-                output.values = result.parts[role]
-            if role == CODES:
-                output.report(
-                    f"quantized to int{scheme.bits}", result.size, result.largest, loss=result.loss
-                )
+            outputs.setdefault(scheme, []).append((role, output))
+        for scheme, parts in outputs.items():
+            result = _quantize(chunk, scheme, {role: output.data for role, output in parts})
+            for role, output in parts:
+                if not np.may_share_memory(result.parts[role], output.data):
+                    output.values = result.parts[role]
+                if role == CODES:
+                    action = f"quantized to int{scheme.bits}"
+                    output.report(action, result.size, result.largest, loss=result.loss)
 
 
-def _quantize(chunk: Chunk, scheme: Scheme, into: Array | None) -> Quantized:
+def _quantize(chunk: Chunk, scheme: Scheme, into: dict[str, Array]) -> Quantized:
     rows = chunk.values.reshape(-1, scheme.columns)
     result = quantize(rows, chunk.start // scheme.columns, scheme, into)
     if not math.isfinite(result.loss.norm):

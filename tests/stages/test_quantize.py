@@ -364,6 +364,4 @@ def test_kernel_reads_every_finite_half_value_exactly(dtype):
     with np.errstate(invalid="ignore"):
         rows = values[np.isfinite(values)].reshape(-1, 32)
     scheme = Scheme(rows.shape, 1, 8, 32, False, Layout.PACKED, TensorProto.FLOAT)
-    np.testing.assert_equal(
-        *(quantize(r, 0, scheme, None).parts for r in (rows, rows.astype("f4")))
-    )
+    np.testing.assert_equal(*(quantize(r, 0, scheme, {}).parts for r in (rows, rows.astype("f4"))))

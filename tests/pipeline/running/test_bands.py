@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from convert_large import OutputError
 from convert_large.pipeline import Map, Pipeline
 from convert_large.pipeline.running import bands
-from convert_large.stages import Loader, Quantize, Split, Writer
+from convert_large.stages import Cast, Loader, Quantize, Split, Writer
 from tests import processes
 from tests.models import arrays_of, chain, contents, model_of, save, weight
 
@@ -73,3 +73,11 @@ async def test_temporary_folder_that_cannot_be_written_is_named(monkeypatch, tmp
 def test_large_weight_is_turned_within_the_memory_bound(tmp_path, out):
     source = save(two_products(4096, 12_000), tmp_path / "model.onnx")
     assert processes.peak_mib(*processes.COMMAND, source, out, "--dtype", "int8") < 256
+
+
+async def test_later_stage_may_retype_a_turned_tensor(out):
+    model = two_products(512, 256)
+    banded = await job(model, out / "banded", Cast())
+    whole = await job(model, out / "whole", Cast(), chunk_size="8MiB")
+    assert arrays_of(banded.model)["a_scales"].dtype == np.float16
+    np.testing.assert_equal(arrays_of(banded.model), arrays_of(whole.model))
