@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from convert_large.pipeline.graph.anatomy import Anatomy
 from convert_large.pipeline.graph.editing import body
-from convert_large.pipeline.graph.flow import Flow, Operand, Step, inputs_of, is_light, outputs_of
+from convert_large.pipeline.graph.flow import Flow, Operand, Step, inputs_of, is_light
 from convert_large.pipeline.graph.place import Place
 from convert_large.pipeline.graph.walk import Node, Value
 from convert_large.pipeline.numbers import traits
@@ -171,14 +171,17 @@ class Weights:
         for step, values in zip(tables, samples, strict=True):
             rows = anatomy.moved(step.outputs)
             uses = [s for s in flow.readers_of(rows) if rows.isdisjoint(s.outputs)]
+            is_fragile = any(
+                self._is_fragile(s, o) for s in uses for o in s.inputs if o.value in rows
+            )
             width = flow.graph.shapes[step.weights[0]][-1]
             if uses and all(self._scales_features(use, rows) for use in uses):
                 self.exact[step] = "being a table of factors"
             elif step.facts.packed:
                 continue
-            elif any(
-                self._is_fragile(s, o) for s in uses for o in s.inputs if o.value in rows
-            ) or not (step in to_layers or (step in to_outputs and traits.are_noise(values))):
+            elif is_fragile or not (
+                step in to_layers or (step in to_outputs and traits.are_noise(values))
+            ):
                 self.exact[step] = "being a table of values"
                 yield from step.outputs
             elif width <= _WIDEST_FEATURES and traits.are_uneven(
@@ -198,29 +201,25 @@ class Weights:
         within = anatomy.stream | anatomy.norms
         last = flow.makers_beyond(anatomy.outputs, lambda s: is_light(s) and s not in within)
         last -= flow.makers_beyond(inputs_of(anatomy.heavy), is_light)
-        raw: set[Value] = set()
-        judged: set[Step] = set()
-        fresh = self.origins
-        while fresh or last:
-            raw |= (fresh := anatomy.spread(fresh, lambda s: is_light(s) or s in self.exact))  # type: ignore[assignment]
+        raw, judged, origins = set[Value](), set[Step](), self.origins
+        while origins or last:  # What a fixed transform makes of raw values is raw still.
+            fresh = anatomy.spread(origins, lambda step: is_light(step) or step in self.exact)
+            raw |= fresh
             edge = [
                 step
-                for step in {*last, *flow.readers_of(fresh)} - judged - self.exact.keys()
+                for step in {*last, *flow.readers_of(fresh)} - judged
                 if step.weights and (step.facts.product or step.facts.convolution)
-                if not step.facts.packed
+                if not (step.facts.packed or step in self.exact)
             ]
             judged.update(edge)
+            origins, last = [], set()
             samples = self._read((step.weights[0] for step in edge), _WHOLE_AT_THE_EDGE, _WHOLE)
             for step, values in zip(edge, samples, strict=True):
                 if traits.are_computed(values):
                     self.exact[step] = "being a fixed transform"
+                    origins += [] if raw.isdisjoint(inputs_of([step])) else step.outputs
                 elif self._is_uneven(step, values):
                     self.exact[step] = "its uneven scales"
-            passing = (s for s in edge if self.exact.get(s) == "being a fixed transform")
-            fresh, last = (
-                outputs_of(s for s in passing if not raw.isdisjoint(inputs_of([s]))),
-                set(),
-            )
         return raw
 
     def _is_uneven(self, step: Step, values: Array) -> bool:

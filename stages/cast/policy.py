@@ -44,10 +44,9 @@ class Policy:
         peaks, limit = settings.peaks, float(LARGEST[self._half]) * NEAR_LIMIT
         self._hot = {v for v in self._types if peaks.get(str(v[1]), 0) > limit} if peaks else set()
         caches = self._find_caches()
-        narrow_inputs = {
-            v for v in anatomy.raw_inputs() if v not in flow.maker and self._is_half(v)
-        }
-        narrow_inputs.update(past for pairs in caches.values() for past, _ in pairs)
+        inputs = (value for value in anatomy.raw_inputs() if value not in flow.maker)
+        self._half_inputs = set(filter(self._is_half, inputs))
+        narrow_inputs = self._half_inputs | {past for pairs in caches.values() for past, _ in pairs}
         rules = Rules(weights, self._half, narrow_inputs)
         self._on_stream = rules.on_stream if self._half == FLOAT16 else set()
 
@@ -96,9 +95,7 @@ class Policy:
             outputs, lambda s: s in able and (s.facts.moves or s.op in (BRANCH, "Concat"))
         )
         plain = [step for step in heavy if step not in self._on_stream]
-        narrow = {*outputs_of(plain), *outputs_of(movers)}
-        narrow.update(v for v in anatomy.raw_inputs() if v not in flow.maker and self._is_half(v))
-        narrow.update(flow.graph.constants)
+        narrow = {*outputs_of([*plain, *movers]), *self._half_inputs, *flow.graph.constants}
         fed = set(movers)
         for step in anatomy.light:
             if step in able and narrow.issuperset(inputs_of([step])):
@@ -111,6 +108,18 @@ class Policy:
         """Return the caches that fused attention updates: a Cast would copy them for each token."""
         flow, main, found = self._flow, self._flow.graph.main, {}
         positions = {value: index for index, value in enumerate(self._anatomy.outputs)}
+
+        def may_change(past: Value, present: Value) -> bool:
+            return (
+                past[0] is main
+                and not (past in flow.maker or past in flow.graph.constants)
+                and present in positions
+                and not self._settings.keep.names.match(
+                    str(past[1]), main.outputs[positions[present]]
+                )
+                and all(self._target.takes(role, self._half) for role in ("input", "output"))
+            )
+
         for step in self._anatomy.heavy:
             pasts, results = {o.slot: o.value for o in step.inputs}, step.node.outputs
             pairs = [
@@ -118,20 +127,7 @@ class Policy:
                 for past, present in step.facts.caches
                 if past in pasts and present < len(results)
             ]
-            if (
-                pairs
-                and all(
-                    past[0] is main
-                    and past not in flow.maker
-                    and past not in flow.graph.constants
-                    and present in positions
-                    and not self._settings.keep.names.match(
-                        str(past[1]), main.outputs[positions[present]]
-                    )
-                    for past, present in pairs
-                )
-                and all(self._target.takes(role, self._half) for role in ("input", "output"))
-            ):
+            if pairs and all(may_change(*pair) for pair in pairs):
                 found[step] = [(past, positions[present]) for past, present in pairs]
         return found
 

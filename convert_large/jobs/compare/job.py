@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto
 from convert_large.jobs.blocking import blocking
 from convert_large.jobs.compare.metrics import Agreement
 from convert_large.jobs.compare.outputs import Expected
-from convert_large.jobs.compare.verdict import converted_type, in_brief, limits_for, problem
+from convert_large.jobs.compare.verdict import converted_type, judge, limits_for
 from convert_large.jobs.compare.watchers import FirstFaults, SourceValues
 from convert_large.pipeline import ModelError, SettingsError
 from convert_large.pipeline.events import Listener
@@ -90,14 +90,9 @@ async def compare(
         except ModelError as error:
             hint = " The inputs were made up; pass real ones with `inputs`." * (inputs is None)
             raise ModelError(f"in the source, {error}{hint}") from error
-        expected = Expected(
-            first.graph, arrays, results, Patterns(logits), is_text=inputs is not None
-        )
-        runs = [
-            expected.against(
-                run_model("converted", second, arrays, faults := FirstFaults(values), emit)
-            )
-        ]
+        is_given, faults = inputs is not None, FirstFaults(values)
+        expected = Expected(first.graph, arrays, results, Patterns(logits), is_text=is_given)
+        runs = [expected.against(run_model("converted", second, arrays, faults, emit))]
         dtype, failures, notices = converted_type(first.graph, second.graph), list[str](), []
         if whole or (whole is None and dtype != "float32"):
             if why_not := _why_not_whole(converted, second, forced=bool(whole)):
@@ -111,35 +106,17 @@ async def compare(
                     message = f"a default onnxruntime session cannot run {whose}: {error}"
                     (failures if blamed else notices).append(message)
 
-        limits = limits_for(dtype, made_up=inputs is None)._replace(**own_limits)
-        worst: dict[str, Agreement] = {}
-        for output in (output for measured, _ in runs for output in measured):
-            both = worst.get(output.name, output), output
-            worst[output.name] = max(
-                both, key=lambda o: (bool(problem(o, limits)), o.relative_error)
-            )
-        problems = [*dict.fromkeys(message for _, mismatches in runs for message in mismatches)]
-        for output in sorted(worst.values(), key=Agreement.importance):
-            problems += [
-                f"output {output.name!r} {text}." for text in [problem(output, limits)] if text
-            ]
-        failures += in_brief(problems)
-        divergence = faults.divergence if failures or faults.overflow else None
-        if faults.overflow:
-            failures.append(
-                f"the first value that is no longer finite comes from {faults.overflow}."
-            )
+        limits = limits_for(dtype, made_up=not is_given)._replace(**own_limits)
+        outputs, problems = judge(runs, limits)
+        failures += problems
+        overflow = faults.overflow
+        divergence = faults.divergence if failures or overflow else None
+        if overflow:
+            failures.append(f"the first value that is no longer finite comes from {overflow}.")
         if divergence and dtype != "int4":  # There, sound results are off by as much.
             failures.append(f"the first result that is off by a tenth comes from {divergence}.")
-        outputs = tuple(worst.values())
         return Comparison(
-            outputs,
-            faults.overflow,
-            divergence,
-            tuple(failures),
-            inputs is None,
-            dtype,
-            tuple(notices),
+            outputs, overflow, divergence, tuple(failures), not is_given, dtype, tuple(notices)
         )
 
     return await run_stoppable(work, listeners)

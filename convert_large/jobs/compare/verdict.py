@@ -28,6 +28,7 @@ LIMITS = {
     "fp16": Limits(0.999, 0.02, 0.03),
     "float32": Limits(0.999, 0.02, 0.03),
 }
+_MOST_PROBLEMS = 3
 _STORED: dict[int, str] = {
     TensorProto.INT4: "int4",
     TensorProto.UINT4: "int4",
@@ -65,7 +66,7 @@ def _types(graph: TypedGraph) -> set[str]:
     return (found | {"int4" for count in packed.values() if count == 1}) - {""}
 
 
-def problem(output: Agreement, limits: Limits) -> str:
+def _problem(output: Agreement, limits: Limits) -> str:
     """Return the worst that is wrong with an output, if anything is."""
     if output.non_finite:
         return f"has {output.non_finite:,} values that are not finite, unlike the source's"
@@ -85,6 +86,18 @@ def problem(output: Agreement, limits: Limits) -> str:
     return ""
 
 
-def in_brief(problems: Sequence[str], most: int = 3) -> list[str]:
-    hidden = len(problems) - most
-    return [*problems[:most], *[f"{hidden:,} more outputs differ too."] * (hidden > 0)]
+def judge(
+    runs: Sequence[tuple[list[Agreement], list[str]]], limits: Limits
+) -> tuple[tuple[Agreement, ...], list[str]]:
+    """Return each output's worst result in the runs, and the few problems that matter most."""
+    worst: dict[str, Agreement] = {}
+    for output in (output for measured, _ in runs for output in measured):
+        both = worst.get(output.name, output), output
+        worst[output.name] = max(both, key=lambda o: (bool(_problem(o, limits)), o.relative_error))
+    problems = [*dict.fromkeys(message for _, mismatches in runs for message in mismatches)]
+    for output in sorted(worst.values(), key=Agreement.importance):
+        if text := _problem(output, limits):
+            problems.append(f"output {output.name!r} {text}.")
+    if (hidden := len(problems) - _MOST_PROBLEMS) > 0:
+        problems[_MOST_PROBLEMS:] = [f"{hidden:,} more outputs differ too."]
+    return tuple(worst.values()), problems
