@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from onnx import TensorProto
 
@@ -90,9 +91,16 @@ class Anatomy:
         return inside.difference(raw, outputs_of(flow.downstream(raw, passes_raw)))
 
     def _tames(self, step: Step) -> bool:
-        # Inputs that multiply features are masks and gates.
-        kinds = {v in self.features for v in self.variables(step)} if step.op == "Mul" else ()
-        return step.facts.bounded or step in self.norms or len(kinds) == 2
+        # Integers that multiply features are masks.
+        factors = self.variables(step) if step.op == "Mul" else []
+        is_masking = {v in self.features for v in factors} == {True, False}
+        is_masking &= self._from_float_inputs.isdisjoint(set(factors) - self.features)
+        return step.facts.bounded or step in self.norms or is_masking
+
+    @cached_property
+    def _from_float_inputs(self) -> set[Value]:
+        inputs = [value for value in self.raw_inputs() if value not in self.flow.maker]
+        return {*inputs, *outputs_of(self.flow.downstream(inputs, is_light))}
 
     def _find_static(self) -> set[Value]:
         static = set(self.flow.graph.constants)

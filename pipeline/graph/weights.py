@@ -25,6 +25,7 @@ _LARGEST_FORMULA = 2**23  # In values. No router or filter bank is larger.
 _WIDEST_FEATURES = 256
 _LARGE = 1000
 """A constant that scales or shifts values by more than this takes them near the limit of FP16."""
+_LARGE_FACTOR = 100  # Factors multiply up, so less is allowed for each.
 _TINY = float(SMALLEST_NORMAL[TensorProto.FLOAT16]) / 16
 _BOUNDS = ("Clip", "Min", "Max")
 
@@ -86,7 +87,7 @@ class Weights:
         return self._sample((graph.places[v], span(math.prod(graph.shapes[v]))) for v in values)
 
     def _out_of_scale(self) -> Iterator[Value]:
-        """Yield the results that a constant makes very large, or a weight very small."""
+        """Yield the results that a constant makes very large or very small."""
         flow = self._flow
         for value, (peak, rms, _) in self.seen.items():
             if flow.is_matrix(value):  # A product adds up about this many terms.
@@ -100,6 +101,12 @@ class Weights:
                         yield from step.outputs
                         if step.heavy and not step.facts.looks_up:
                             yield value
+        for step in (s for s in self.anatomy.light if s.op in ("Mul", "Div")):
+            for operand in (o for o in step.inputs if o.value in self.seen):
+                peak = self.seen[operand.value].peak or 1
+                factor = 1 / peak if step.op == "Div" and operand.slot else peak
+                if not 1 / _LARGE_FACTOR**2 < factor < _LARGE_FACTOR:
+                    yield from step.outputs
 
     def _judge_products(self) -> None:
         """A learned layer makes features. Those of a formula go only where small errors grow."""
@@ -141,7 +148,7 @@ class Weights:
         return in_formula or operand.slot in step.exact_slots or facts.compares
 
     def _choosers(self) -> list[Step]:
-        """Return the steps that rank values to choose what later layers do, and no final answer."""
+        """Return the steps that rank values to choose some, other than one final answer."""
         flow = self._flow
         ranking = [step for step in flow.steps if step.facts.ranks]
         later: set[Node] = set()
@@ -152,7 +159,7 @@ class Weights:
                 sources = map(node.scope.resolve, node.inputs)
                 makers = (scope.definitions.get(str(name)) for scope, name in sources)
                 pending += (maker for maker in makers if isinstance(maker, Node))
-        return [step for step in ranking if step.node in later]
+        return [step for step in ranking if step.node in later or step.op == "TopK"]
 
     def _judge_tables(self) -> Iterator[Value]:
         """Only a table whose rows become features is learned. Yield the rows that are raw."""

@@ -108,7 +108,9 @@ class Rules:
             for s in anatomy.layers
             if s.op == "Gemm" and any(o.slot == 2 for o in flow.variables(s))
         )
-        readers = flow.readers_of(anatomy.spread(outputs_of(anatomy.stream - anatomy.norms)))
+        readers = flow.readers_of(
+            anatomy.spread(outputs_of(anatomy.stream - anatomy.norms), lambda step: True)
+        )
         layers = {
             step
             for step in (*writers, *readers)

@@ -123,6 +123,47 @@ def one_massive_input_channel(g):
     return g.MatMul(g.input(x), weights)
 
 
+def features(g):
+    return g.Relu(g.MatMul(g.Tanh(g.input(g.normal(16, 32))), g.matrix(32, 128)))
+
+
+@case(FP16)
+def factors_that_multiply_up(g):
+    return g.MatMul(g.Div(g.Mul(features(g), 500.0), 0.002), g.matrix(128, 32))
+
+
+@case(FP16)
+def factor_that_fp16_would_zero(g):
+    return g.Mul(g.MatMul(g.Mul(features(g), 1e-8), g.matrix(128, 32)), 1e8)
+
+
+@case(FP16, INT8, INT4)
+def raw_input_as_a_factor(g):
+    weights, factors = g.matrix(128, 32), np.ones((16, 128))
+    weights[3], factors[:, 3] = 0, 2e5
+    unit = g.LayerNormalization(features(g), np.ones(128))
+    return g.MatMul(g.Mul(unit, g.input(factors)), weights)
+
+
+@case(*EXACT)
+def router_with_nothing_after_it(g):
+    _, chosen = g.TopK(g.MatMul(g.input(g.normal(512, 256)), g.matrix(256, 64)), [4], results=2)
+    return g.Cast(chosen, to=TensorProto.FLOAT)
+
+
+@case(FP16 | {"max_size": 0.6})
+def residual_stream_through_two_layers(g):
+    def conv(x, gain=1):
+        return g.Conv(x, g.normal(32, 32, 3, 3, scale=gain / 17), pads=[1] * 4)
+
+    def norm(x):
+        return g.InstanceNormalization(x, np.ones(32), np.zeros(32))
+
+    x = conv(g.input(g.normal(1, 32, 8, 8)))
+    x = g.Add(x, conv(g.Relu(conv(norm(x), 300)), 300))
+    return conv(norm(conv(g.Resize(conv(x), "", [1.0, 1, 2, 2]))))
+
+
 # Graphs that must load
 
 
