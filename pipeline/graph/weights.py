@@ -48,8 +48,7 @@ class Weights:
         self._judge_products()
         self.origins = [*anatomy.raw_inputs(), *self._out_of_scale(), *self._judge_tables()]
         """Where values of unknown range come from."""
-        self.raw = self._judge_edges()
-        """The values that they reach, before a learned layer or a norm."""
+        self._judge_edges()
 
     def _find_overridable(self) -> set[Value]:
         """Return the defaults of inputs, unless the exporter simply listed every weight."""
@@ -202,7 +201,7 @@ class Weights:
         others = set(self.anatomy.variables(step)) - rows
         return step.op in ("Mul", "RotaryEmbedding") and bool(others & self.anatomy.features)
 
-    def _judge_edges(self) -> set[Value]:
+    def _judge_edges(self) -> None:
         """Fixed transforms lie at a model's two ends, and look like layers but for their values."""
         flow, anatomy = self._flow, self.anatomy
         within = anatomy.stream | anatomy.norms
@@ -227,7 +226,6 @@ class Weights:
                     origins += [] if raw.isdisjoint(inputs_of([step])) else step.outputs
                 elif self._is_uneven(step, values):
                     self.exact[step] = "its uneven scales"
-        return raw
 
     def _is_uneven(self, step: Step, values: Array) -> bool:
         shape = [size for size in self._flow.graph.shapes[step.weights[0]] if size > 1]

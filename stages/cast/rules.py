@@ -8,7 +8,7 @@ from convert_large.pipeline.graph.walk import Value
 from convert_large.pipeline.graph.weights import Weights
 from convert_large.pipeline.numbers.limits import LARGEST, SMALLEST_NORMAL
 
-_LARGE_BIAS = 16
+_LARGE_BIAS, _SMALL_LAYER = 16, 512 * 512
 
 
 class Rules:
@@ -25,13 +25,16 @@ class Rules:
         self._source_upcasts()
         self.on_stream = self._find_layers_on_stream()
         """In FP16, these compute with headroom."""
-        raw = weights.raw
-        if narrow_inputs:
-            origins = set(weights.origins) - narrow_inputs
-            raw = self._anatomy.spread(origins, lambda s: is_light(s) or s in weights.exact)
+        raw = self._anatomy.spread(set(weights.origins) - narrow_inputs, self._passes_raw_on)
         self.wide = {step for step in self._anatomy.heavy if self._may_overflow(step, raw)}
         """These compute in float32 too, but their weights may be stored in the type."""
         self._biased_queries()
+
+    def _passes_raw_on(self, step: Step) -> bool:
+        """Small dense networks are often trained on unscaled data, and gain little by halving."""
+        is_dense = step.facts.product and not step.facts.packed
+        is_small = is_dense and 0 < sum(map(self._flow.count, step.weights)) <= _SMALL_LAYER
+        return is_light(step) or is_small or step in self._weights.exact
 
     def _sensitive(self) -> None:
         """Where errors or values grow, back to the last heavy step."""

@@ -127,6 +127,14 @@ def features(g):
     return g.Relu(g.MatMul(g.Tanh(g.input(g.normal(16, 32))), g.matrix(32, 128)))
 
 
+@case(FP16 | {"max_size": 0.6})
+def dense_network_on_unscaled_data(g):
+    x = g.input(g.normal(16, 128, scale=3e5))
+    for _ in range(3):
+        x = g.Relu(g.MatMul(x, g.matrix(128, 128)))
+    return x
+
+
 @case(FP16)
 def factors_that_multiply_up(g):
     return g.MatMul(g.Div(g.Mul(features(g), 500.0), 0.002), g.matrix(128, 32))

@@ -108,7 +108,11 @@ def boundary(model):
 
 def merged_decoder():
     def branch(name, keys):
-        nodes = chain(f"{name}_k = MatMul x a") + keys + chain(f"{name}_y = MatMul {name}_all b")
+        nodes = (
+            chain(f"{name}_t = Tanh x \n {name}_k = MatMul {name}_t a")
+            + keys
+            + chain(f"{name}_y = MatMul {name}_all b")
+        )
         outputs = [info(f"{name}_{part}", F32, ["n", WIDTH]) for part in ("y", "all")]
         return helper.make_graph(nodes, name, [], outputs)
 

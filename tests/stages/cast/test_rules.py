@@ -68,7 +68,9 @@ def fully_masked_row():
 
 def growing_residual(product="out = MatMul h b"):
     norm, constants = rms_norm("stream", "unit")
-    nodes = chain(f"up = MatMul x a \n h = Relu up \n {product} \n stream = Add x out")
+    nodes = chain(
+        f"t = Tanh x \n up = MatMul t a \n h = Relu up \n {product} \n stream = Add t out"
+    )
     nodes += [*norm, *chain("y = MatMul unit c")]
     constants += [weight("a", 300), weight("b", 400), weight("c"), weight("bias", 2e5, [WIDTH])]
     return model_of(nodes, constants, *ROWS), {}
@@ -189,7 +191,9 @@ async def test_plain_network_is_half_from_the_first_layer_to_the_last(out):
 
 
 async def test_calibration_adds_what_no_rule_can_see(tmp_path):
-    nodes = chain("a1 = MatMul x a \n b1 = MatMul a1 b \n c1 = MatMul b1 c \n y = MatMul c1 d")
+    nodes = chain(
+        "t = Tanh x \n a1 = MatMul t a \n b1 = MatMul a1 b \n c1 = MatMul b1 c \n y = MatMul c1 d"
+    )
     weights = [weight("a", 500), weight("b", 500), weight("c", 1e-3), weight("d")]
     model, feeds = with_inputs(lambda: (model_of(nodes, weights, *ROWS), {}))
     np.savez(tmp_path / "x.npz", **feeds)
