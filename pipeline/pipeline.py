@@ -44,7 +44,7 @@ class Pipeline:
         return await in_own_task(partial(self._run, self.stages))
 
     async def dry_run(self) -> Report:
-        """Plan the conversion and report its files, without reading a weight or writing a byte."""
+        """Plan the conversion and report its files, reading only samples and writing nothing."""
         return await in_own_task(partial(self._run, self.stages, dry_run=True))
 
     @asynccontextmanager

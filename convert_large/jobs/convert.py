@@ -8,7 +8,12 @@ from typing import Unpack
 from onnx import ModelProto
 
 from convert_large.jobs.blocking import blocking
-from convert_large.jobs.folders.browser import MODELS, browser_stem, complete_folder, for_browser
+from convert_large.jobs.folders.browser import (
+    browser_stem,
+    complete_folder,
+    for_browser,
+    models_folder,
+)
 from convert_large.jobs.options import Options, with_defaults
 from convert_large.jobs.recipe import middle_stages
 from convert_large.jobs.resources import Resources, with_resources
@@ -40,7 +45,7 @@ async def convert(
             folder, name = folder.parent, folder.stem
         elif for_browser(settings):
             name = browser_stem("model" if isinstance(model, ModelProto) else model.stem, settings)
-            folder = folder if folder.name == MODELS else folder / MODELS
+            folder = models_folder(folder)
         return Loader(model, name=name, base_dir=base_dir, direct_io=settings["direct_io"]), folder
 
     async def job(resources: Resources) -> Report:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import convert_large.stages as stages
+from convert_large.jobs.folders.browser import for_browser
 from convert_large.jobs.options import OPTIONS, Options
 from convert_large.pipeline import Plan, SettingsError, Stage
 from convert_large.pipeline.stage import Tuning
@@ -64,7 +65,7 @@ def _check(options: Options) -> None:
     dtype, rewrites = options["dtype"], options["dtype"] or options["drop_qdq"]
     if options["clip"] == "all" and dtype:
         raise SettingsError("`clip='all'` has no use with `dtype`, which takes clipping's place.")
-    if options["naming"] == "transformers-js" and "bf16" in (dtype, options["compute"]):
+    if for_browser(options) and "bf16" in (dtype, options["compute"]):
         raise SettingsError("transformers.js has no BF16. Choose fp16, or another `naming`.")
     for names, applies, problem in [
         ("weights_only", dtype in HALF_TYPES, "needs `dtype` fp16 or bf16"),

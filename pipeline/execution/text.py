@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 from collections.abc import Callable, Iterable
 
@@ -15,7 +14,7 @@ from convert_large.pipeline.graph.runtime import import_extra
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.sizes import MIB
-from convert_large.pipeline.storage import Location, is_file, is_folder, read_small
+from convert_large.pipeline.storage import Location, as_text, is_file, is_folder, read_small
 
 _FILE_NAME = "tokenizer.json"
 _ROWS, _LENGTH = 4, 256  # Their logits take 1 GB for the largest vocabularies.
@@ -33,11 +32,7 @@ def tokenizer_beside(models: Iterable[Location]) -> Location:
 
 
 def decoded(content: bytes, name: object) -> str:
-    try:
-        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
+    if (text := as_text(content)) is None:
         raise SettingsError(
             f"{name} is neither UTF-8 text nor an .npz file. Save text as UTF-8, and arrays with "
             "numpy.savez(path, input_name=array, ...)."

@@ -23,12 +23,15 @@ class Anatomy:
         self.outputs = [flow.source_of((flow.graph.main, name)) for name in flow.graph.main.outputs]
         self.static = self._find_static()
         """The constants, and what is computed from them alone."""
+        inputs: list[Value] = [(flow.graph.main, info.name) for info in body(flow.graph.main).input]
+        self.float_inputs = [v for v in inputs if flow.is_float(v) and v not in self.static]
         self.layers = [s for s in self.heavy if not self.static.isdisjoint(inputs_of([s]))]
         """The heavy steps that have weights."""
         products = outputs_of(step for step in self.layers if not step.facts.looks_up)
         self.features = {*products, *outputs_of(flow.downstream(products, lambda step: True))}
         """What depends on the result of a layer, other than a table."""
         self.norms = self._find_norms()
+        self.skip_connections = self._find_skip_connections()
         self.stream = self._find_stream()
         """The sums of the residual stream. Only norms read it, so nothing keeps it small."""
         softmaxes = [step for step in self.light if step.facts.softmax]
@@ -52,17 +55,13 @@ class Anatomy:
 
     def raw_inputs(self) -> list[Value]:
         """Return the float inputs and the casts from integers, which may have any range."""
-        flow, graph = self.flow, self.flow.graph
-        inputs: list[Value] = [(graph.main, info.name) for info in body(graph.main).input]
-        counts = outputs_of(
+        return self.float_inputs + outputs_of(
             step
             for step in self.light
             if step.op in ("Cast", "CastLike")
-            and graph.type_of(step.node.scope, step.node.inputs[0]) not in _SMALL_OR_UNKNOWN
+            and self.flow.graph.type_of(step.node.scope, step.node.inputs[0])
+            not in _SMALL_OR_UNKNOWN
         )
-        return [
-            value for value in inputs if flow.is_float(value) and value not in self.static
-        ] + counts
 
     def spread(self, raw: Iterable[Value], enters: Callable[[Step], bool] = is_light) -> set[Value]:
         """Return the raw values, with those that they reach before something tames them."""
@@ -91,16 +90,17 @@ class Anatomy:
         return inside.difference(raw, outputs_of(flow.downstream(raw, passes_raw)))
 
     def _tames(self, step: Step) -> bool:
-        # Integers that multiply features are masks.
-        factors = self.variables(step) if step.op == "Mul" else []
-        is_masking = {v in self.features for v in factors} == {True, False}
-        is_masking &= self._from_float_inputs.isdisjoint(set(factors) - self.features)
-        return step.facts.bounded or step in self.norms or is_masking
+        return step.facts.bounded or step in self.norms or (step.op == "Mul" and self._masks(step))
+
+    def _masks(self, product: Step) -> bool:
+        """Integers that multiply features are masks."""
+        factors = set(self.variables(product))
+        others = factors - self.features
+        return bool(others) and others != factors and self._from_float_inputs.isdisjoint(others)
 
     @cached_property
     def _from_float_inputs(self) -> set[Value]:
-        inputs = [value for value in self.raw_inputs() if value not in self.flow.maker]
-        return {*inputs, *outputs_of(self.flow.downstream(inputs, is_light))}
+        return {*self.float_inputs, *outputs_of(self.flow.downstream(self.float_inputs, is_light))}
 
     def _find_static(self) -> set[Value]:
         static = set(self.flow.graph.constants)
@@ -139,11 +139,11 @@ class Anatomy:
         normed.difference_update(outputs_of(self.norms))
         return {
             step
-            for step in self.skip_connections()
+            for step in self.skip_connections
             if not normed.isdisjoint([*self.variables(step), *step.outputs])
         }
 
-    def skip_connections(self) -> list[Step]:
+    def _find_skip_connections(self) -> list[Step]:
         flow = self.flow
         # GELU's x + x³ looks like one.
         powers = outputs_of(step for step in self.light if step.op == "Pow")

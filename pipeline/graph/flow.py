@@ -117,16 +117,6 @@ class Flow:
             lambda step: self.readers_of(step.outputs) if leaves(step) else (),
         )
 
-    def connected(self, steps: Iterable[Step], among: set[Step], cut: set[Step]) -> set[Step]:
-        """Return what the steps are joined to either way, but not by the inputs of `cut`."""
-
-        def neighbours(step: Step) -> Iterator[Step]:
-            yield from (reader for reader in self.readers_of(step.outputs) if reader not in cut)
-            if step not in cut:
-                yield from (self.maker[o.value] for o in step.inputs if o.value in self.maker)
-
-        return _flood(steps, among.__contains__, neighbours)
-
     def readers_of(self, values: Iterable[Value]) -> Iterator[Step]:
         return (step for value in values for step in self.readers.get(value, ()))
 

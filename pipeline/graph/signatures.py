@@ -13,6 +13,7 @@ from convert_large.pipeline.graph.walk import Node
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
 FLOATS = (FLOAT, FLOAT16, BFLOAT16)
+BROADCASTING_OPSET = 7  # The nodes that we add need it.
 BLOCKED_OPSET = 21  # Where DequantizeLinear gained blocks and 4 bits.
 
 

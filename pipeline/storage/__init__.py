@@ -113,6 +113,14 @@ def read_small(location: Location, limit: int, *, may_be_pipe: bool = False) -> 
     return content
 
 
+def as_text(content: bytes) -> str | None:
+    """Return UTF-8 text with plain line ends, or None. UTF-16 can pass for it but for its NULs."""
+    with suppress(UnicodeDecodeError):
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+        return None if "\0" in text else text
+    return None
+
+
 def exists(location: Location) -> bool:
     """Whether a name is taken, if only by a broken link."""
     return location.exists() if isinstance(location, Url) else os.path.lexists(location)

@@ -44,8 +44,7 @@ class Policy:
         peaks, limit = settings.peaks, float(LARGEST[self._half]) * NEAR_LIMIT
         self._hot = {v for v in self._types if peaks.get(str(v[1]), 0) > limit} if peaks else set()
         caches = self._find_caches()
-        inputs = (value for value in anatomy.raw_inputs() if value not in flow.maker)
-        self._half_inputs = set(filter(self._is_half, inputs))
+        self._half_inputs = set(filter(self._is_half, anatomy.float_inputs))
         narrow_inputs = self._half_inputs | {past for pairs in caches.values() for past, _ in pairs}
         rules = Rules(weights, self._half, narrow_inputs)
         self._on_stream = rules.on_stream if self._half == FLOAT16 else set()

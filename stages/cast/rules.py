@@ -61,12 +61,7 @@ class Rules:
                     step.heavy
                     and not any(o.slot == step.facts.mask and o.value == value for o in step.inputs)
                 )
-                is_bound = step.op in ("Clip", "Min", "Max") and value in self.misfits
-                if (
-                    is_bound
-                    or not (is_weight or seen.is_whole)
-                    or (value in self.misfits and not step.heavy)
-                ):
+                if not (is_weight or seen.is_whole) or (value in self.misfits and not step.heavy):
                     self.exact.add(step)
         # Runtimes fuse DequantizeLinear into its reader, unless a Cast comes between.
         values = outputs_of(step for step in flow.steps if step.op == "DequantizeLinear")
@@ -101,7 +96,7 @@ class Rules:
         A convolution counts only if a norm is near. Without one, nothing lets the stream grow.
         """
         flow, anatomy = self._flow, self._anatomy
-        skips = anatomy.skip_connections()
+        skips = anatomy.skip_connections
         writers = {
             s for s in flow.makers_beyond(inputs_of(skips), flow.passes_on) if s.facts.product
         }

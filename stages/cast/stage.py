@@ -9,7 +9,7 @@ from convert_large.pipeline.graph.editing import body
 from convert_large.pipeline.graph.flow import Flow
 from convert_large.pipeline.graph.inlining import inlined
 from convert_large.pipeline.graph.patterns import Keep, Patterns
-from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT16
+from convert_large.pipeline.graph.signatures import BFLOAT16, BROADCASTING_OPSET, FLOAT16
 from convert_large.pipeline.graph.targets import TargetSpec, load_target, target_name
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.graph.weights import Weights
@@ -21,7 +21,6 @@ from convert_large.stages.cast.policy import NEAR_LIMIT, CastSettings, Policy
 from convert_large.stages.cast.rewrite import Rewrite
 
 HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
-_OLDEST_OPSET = 7  # Broadcasting, which the added Muls need, began there.
 
 
 class Cast(Stage):
@@ -69,9 +68,9 @@ class Cast(Stage):
         settings = self._settings
         target = load_target(self._target)
         graph = TypedGraph(inlined(plan.model, settings.keep.ops), plan.walk)
-        if graph.opsets.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
+        if graph.opsets.get("", BROADCASTING_OPSET) < BROADCASTING_OPSET:
             raise SettingsError(
-                f"`dtype` needs opset {_OLDEST_OPSET} or later, not {graph.opsets['']}."
+                f"`dtype` needs opset {BROADCASTING_OPSET} or later, not {graph.opsets['']}."
             )
         boundary = [*body(graph.main).input, *body(graph.main).output]
         plan.notices += settings.keep.unmatched(graph.walk)

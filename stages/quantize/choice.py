@@ -14,7 +14,7 @@ from convert_large.pipeline import Finding, Plan
 from convert_large.pipeline.graph.flow import Flow, Step
 from convert_large.pipeline.graph.operators import MICROSOFT
 from convert_large.pipeline.graph.patterns import Keep
-from convert_large.pipeline.graph.signatures import BLOCKED_OPSET, signature
+from convert_large.pipeline.graph.signatures import BLOCKED_OPSET, BROADCASTING_OPSET, signature
 from convert_large.pipeline.graph.targets import Target
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.graph.walk import Value
@@ -25,7 +25,6 @@ from convert_large.stages.quantize.scheme import CODES, Layout, Scheme
 from convert_large.stages.quantize.selection import Kind, Site
 
 BLOCK_SIZES = (16, 32, 64, 128, 256)  # What onnxruntime's kernels take.
-_OLDEST_OPSET = 7  # Broadcasting began there.
 
 
 @dataclass(frozen=True)
@@ -126,8 +125,8 @@ class Choice:
             return reason
         if scheme.nbytes >= dtypes.byte_count(place.describe()[0], size):
             return "being too small to gain"
-        if graph.opsets.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
-            return f"an opset below {_OLDEST_OPSET}"
+        if graph.opsets.get("", BROADCASTING_OPSET) < BROADCASTING_OPSET:
+            return f"an opset below {BROADCASTING_OPSET}"
         if target and not target.takes("constant", scheme.data_type(CODES)):
             return f"the target {target.name}"
         return ""

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 F, U = np.float32, np.uint32
-LANES, PITCH, LARGEST_BLOCK = 256, 272, 256  # A pitch of 256 would collide in the cache.
+LANES, PITCH = 256, 272  # A pitch of 256 would collide in the cache.
 FLOAT, FLOAT16 = 1, 10  # As in ONNX.
 # With 15 steps, finer steps are worth more than the few extreme values that they cut off.
 SHRINKS = (F(1), F(0.94), F(0.88))
@@ -224,6 +224,7 @@ def quantize(
     errors, norms, strips = on_stack(256), on_stack(256), -(-outer // width)
     error, norm = as_pointer(on_stack(512), np.float64), as_pointer(on_stack(512), np.float64)
     least, most, weights = on_stack(256), on_stack(256), on_stack(256)
+    halves = as_pointer(source, np.uint16)
     for j in range(LANES):
         error[j] = norm[j] = least[j] = most[j] = 0
     for number in range(blocks * strips):  # In the order in which the source lies in memory.
@@ -234,27 +235,9 @@ def quantize(
         if source_type == FLOAT:
             load(tile, as_pointer(source, U), from_float32, start, depth, lanes, columns, axis)
         elif source_type == FLOAT16:
-            load(
-                tile,
-                as_pointer(source, np.uint16),
-                from_float16,
-                start,
-                depth,
-                lanes,
-                columns,
-                axis,
-            )
+            load(tile, halves, from_float16, start, depth, lanes, columns, axis)
         else:
-            load(
-                tile,
-                as_pointer(source, np.uint16),
-                from_bfloat16,
-                start,
-                depth,
-                lanes,
-                columns,
-                axis,
-            )
+            load(tile, halves, from_bfloat16, start, depth, lanes, columns, axis)
         for index in range(depth * PITCH, block * PITCH):
             tile[index] = 0
         measure(tile, block, lanes, low, high)

@@ -6,7 +6,7 @@ from pathlib import Path
 from convert_large.pipeline import SettingsError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.numbers.sizes import MIB
-from convert_large.pipeline.storage import Location, is_remote, is_url, read_small
+from convert_large.pipeline.storage import Location, as_text, is_remote, is_url, read_small
 
 _MAX_SIZE = 16 * MIB
 
@@ -14,13 +14,8 @@ _MAX_SIZE = 16 * MIB
 def read_list(path: Location) -> list[Path | str]:
     with os_errors_as(SettingsError, "read the list", path):
         content = read_small(path, _MAX_SIZE, may_be_pipe=True)
-    not_text = SettingsError(f"the list {path} is not UTF-8 text. Save it as UTF-8.")
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise not_text from None
-    if "\0" in text:
-        raise not_text
+    if (text := as_text(content)) is None:
+        raise SettingsError(f"the list {path} is not UTF-8 text. Save it as UTF-8.")
     # Lists that were joined with `cat` have a byte order mark in the middle.
     lines = (line.lstrip("\ufeff").strip() for line in text.splitlines())
     return [

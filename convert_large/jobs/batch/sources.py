@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from convert_large.jobs.batch.scanning import Scan, scan
-from convert_large.jobs.folders.browser import MODELS, browser_stem, for_browser
+from convert_large.jobs.folders.browser import browser_stem, for_browser, models_folder
 from convert_large.jobs.options import Options
 from convert_large.pipeline import ConversionError, ModelError, OutputError
 from convert_large.pipeline.storage import Location, file_names, is_folder
@@ -67,8 +67,7 @@ def find_entries(
 def _placed(model: Path, options: Options) -> Path:
     if not for_browser(options):
         return model
-    folder = model.parent if model.parent.name == MODELS else model.parent / MODELS
-    return folder / file_names.model_name(browser_stem(model.stem, options))
+    return models_folder(model.parent) / file_names.model_name(browser_stem(model.stem, options))
 
 
 def _is_folder(location: Location) -> bool:

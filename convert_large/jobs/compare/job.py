@@ -27,7 +27,7 @@ from convert_large.pipeline.graph.runtime import import_onnxruntime
 from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.sizes import GIB
 from convert_large.pipeline.running.threads import run_stoppable
-from convert_large.pipeline.storage import StrLocation, locate
+from convert_large.pipeline.storage import StrLocation, is_remote, locate
 from convert_large.stages import Loader
 
 Model = str | os.PathLike[str] | ModelProto
@@ -148,7 +148,7 @@ def _why_not_whole(model: Model, lazy: LazyModel, *, forced: bool) -> str:
         lazy.graph.types[v] for v in lazy.graph.types.keys() - lazy.graph.constants.keys()
     ):
         return "its CPU provider cannot compute in BF16"
-    if not isinstance(model, ModelProto) and not isinstance(locate(model), Path):
+    if not isinstance(model, ModelProto) and is_remote(locate(model)):
         return "it is not on a local disk"
     is_large = lazy.nbytes > _LARGEST_WHOLE and not forced
     return "it is larger than 2 GiB. `whole=True` does so anyway" if is_large else ""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import threading
+from pathlib import Path
+from typing import TypeVar
 
 from convert_large.jobs.folders.configs import CONFIG, Counts, with_counts
 from convert_large.jobs.folders.side_files import copy_side_file, is_side_file, read_side_file
@@ -17,11 +19,16 @@ from convert_large.pipeline.storage.folders import replace_file
 
 MODELS = "onnx"
 _SUFFIX = re.compile(r"_(fp16|u?int8|quantized|bnb4|q[124](f16)?)$")
+_Folder = TypeVar("_Folder", Path, Location)
 _merging = threading.Lock()
 
 
 def for_browser(options: Options) -> bool:
     return options["naming"] == "transformers-js"
+
+
+def models_folder(folder: _Folder) -> _Folder:
+    return folder if folder.name == MODELS else folder / MODELS
 
 
 def browser_stem(stem: str, options: Options) -> str:

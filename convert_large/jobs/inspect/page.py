@@ -25,7 +25,7 @@ _HEAD = re.compile(rb"<!doctype html>.*<title>[^<]*: inspection</title>\s*<style
 
 
 def check_place(path: Path, sources: Iterable[Location]) -> None:
-    """Only an earlier page may be replaced: `html` b.onnx a.onnx` is an easy slip."""
+    """Only an earlier page may be replaced: naming a second model as the page is an easy slip."""
     checks.check_spares_source([path], sources)
     checks.check_room(path.parent, 0)
     with os_errors_as(OutputError, "write", path):
