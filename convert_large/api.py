@@ -1,7 +1,7 @@
 """The names that `convert_large` exports."""
 
 from convert_large.jobs.batch import BatchItem, BatchReport, convert_batch, convert_batch_sync
-from convert_large.jobs.calibrate import calibrate
+from convert_large.jobs.calibrate import calibrate, calibrate_weights
 from convert_large.jobs.compare import Comparison, compare, compare_sync
 from convert_large.jobs.convert import convert, convert_sync
 from convert_large.jobs.inspect import Inspection, inspect, inspect_sync
@@ -32,6 +32,7 @@ __all__ = [
     "Trace",
     "Verification",
     "calibrate",
+    "calibrate_weights",
     "compare",
     "compare_sync",
     "convert",

@@ -22,7 +22,7 @@ class Queued(Event):
 
 @dataclass(frozen=True)
 class Started(Event):
-    """Planning is done. Sizes count the source's bytes or, as a model is run, its nodes."""
+    """Planning is done. The `unit` is the source's byte, a run's node, or an operation."""
 
     total: int
     resumed: int

@@ -37,6 +37,10 @@ class Finding:
     role: str = ""
     """"mask" if the values only stood for infinity, or "weight", where the stage knows."""
     loss: Loss = NO_LOSS
+    output_error: float = 0.0
+    """After calibration: the relative error of the matrix's product, on rows set aside."""
+    plain_output_error: float = 0.0
+    """What that would have been without calibration."""
 
     @property
     def error(self) -> float:

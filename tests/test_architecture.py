@@ -18,8 +18,9 @@ def public(thing):
 def test_public_names_stay():
     exported = {
         convert_large: """BatchItem BatchReport Comparison ConversionError Inspection ModelError
-            Options OutputError Report SettingsError StageError Trace Verification calibrate compare
-            compare_sync convert convert_batch convert_batch_sync convert_sync inspect inspect_sync
+            Options OutputError Report SettingsError StageError Trace Verification calibrate
+            calibrate_weights compare compare_sync
+            convert convert_batch convert_batch_sync convert_sync inspect inspect_sync
             verify verify_sync""",
         pipeline: """Advanced BufferPool Chunk ConversionError Effort Ended Event Finding Loss Map
             ModelError Notice OutputError OutputFile Pipeline Plan Queued Report Run SettingsError

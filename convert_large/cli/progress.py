@@ -43,13 +43,13 @@ class _Model:
         since, done_then = self.samples[0]
         rate = (self.done - done_then) / max(time.monotonic() - since, 1e-3)
         text = f"{self.done * 100 // max(self.total, 1):3}%  "
-        if self.unit != "byte":
+        left = f"{timedelta(seconds=round((self.total - self.done) / rate))} left" if rate else ""
+        if self.unit == "node":
             return f"{text}{self.done:,} of {count(self.total, self.unit)}"
-        text += f"{format_size(self.done)} of {format_size(self.total)}"
-        if rate:
-            left = timedelta(seconds=round((self.total - self.done) / rate))
-            text += f"  {format_size(rate)}/s  {left} left"
-        return text
+        if self.unit == "byte":
+            text += f"{format_size(self.done)} of {format_size(self.total)}  "
+            text += f"{format_size(rate)}/s  " if rate else ""
+        return (text + left).rstrip()
 
     def position(self) -> str:
         return " -> ".join(filter(None, (self.tensor, self.file)))
@@ -112,6 +112,8 @@ class Progress(logging.Handler):
                 self._active[event.model] = model
                 if event.resumed:
                     done = f"{format_size(event.resumed)} of {format_size(event.total)}"
+                    if event.unit != "byte":
+                        done = f"{event.resumed * 100 // event.total}%"
                     say(self._console, f"Resuming {event.model}: {done} is done.")
             case Queued():
                 self._queued += 1

@@ -26,6 +26,11 @@ _COLUMNS: dict[str, tuple[str, Callable[[Finding], str]]] = {
     ">Values": ("count", lambda finding: f"{finding.count:,}"),
     ">Largest": ("largest", lambda finding: f"{finding.largest:.7g}"),
     ">Error": ("error", lambda finding: f"{finding.error:.2%}"),
+    ">In its output": ("output_error", lambda f: f"{f.output_error:.2%}" if f.output_error else ""),
+    ">Uncalibrated": (
+        "output_error",
+        lambda f: f"{f.plain_output_error:.2%}" if f.output_error else "",
+    ),
     "Role": ("role", lambda finding: finding.role),
     "Because of": ("reason", lambda finding: as_flags(finding.reason)),
 }

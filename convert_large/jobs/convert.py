@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Unpack
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Unpack
 
 from onnx import ModelProto
 
@@ -17,11 +17,13 @@ from convert_large.jobs.folders.browser import (
 from convert_large.jobs.options import Options, with_defaults
 from convert_large.jobs.recipe import middle_stages
 from convert_large.jobs.resources import Resources, with_resources
-from convert_large.pipeline import OutputError, Pipeline, Report
+from convert_large.pipeline import Pipeline, Report
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.storage import Location, StrLocation, absolute, locate
-from convert_large.pipeline.storage.file_names import manifest_name
 from convert_large.stages import Loader, Writer
+
+if TYPE_CHECKING:
+    from convert_large.jobs.calibrate import Calibrated
 
 
 async def convert(
@@ -66,11 +68,11 @@ def shareable(where: StrLocation, options: Options) -> Location:
 async def convert_one(
     loader: Loader, folder: Location, options: Options, resources: Resources
 ) -> Report:
-    async def pipeline(peaks: Mapping[str, float] | None, listeners: list[Listener]) -> Pipeline:
+    async def pipeline(found: Calibrated | None, listeners: list[Listener]) -> Pipeline:
         overwrite, direct_io = options["overwrite"], options["direct_io"]
         return Pipeline(
             loader,
-            *await resources.threads.run(middle_stages, options, peaks),  # It may load modules.
+            *await resources.threads.run(middle_stages, options, found),  # It may load modules.
             Writer(folder, overwrite=overwrite, direct_io=direct_io, spared=resources.spared),
             max_memory=resources.pool,
             workers=options["workers"],
@@ -78,20 +80,11 @@ async def convert_one(
             cluster=resources.client,
         )
 
-    peaks = None
-    if (inputs := options["calibrate"]) is not None:
-        from convert_large.jobs.calibrate import calibrate, recorded_peaks
+    if options["calibrate"] is not None:
+        from convert_large.jobs.calibrate.conversion import convert_calibrated
 
-        # Running the model is slow, so first see whether there is anything to do.
-        manifest = folder / manifest_name(loader.stem)
-        peaks = await resources.threads.run(recorded_peaks, manifest, inputs)
-        if not options["dry_run"]:
-            trial = (await (await pipeline(peaks, [])).dry_run()).effort
-            if trial.refusal:
-                raise OutputError(trial.refusal)
-            if not trial.up_to_date:
-                peaks = await calibrate(loader, inputs, resources.listeners)
-    job = await pipeline(peaks, resources.listeners)
+        return await convert_calibrated(loader, folder, options, resources, pipeline)
+    job = await pipeline(None, resources.listeners)
     return await (job.dry_run() if options["dry_run"] else job.run())
 
 

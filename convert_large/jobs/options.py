@@ -40,7 +40,9 @@ class Options(TypedDict, total=False):
     target: Annotated[File, Option(
         None, _VALUES, "onnx, onnxruntime[:provider], or a JSON file of WebNN's limits", "TARGET")]
     calibrate: Annotated[File, Option(
-        None, _HALF, "also hold in float32 what nears the limit on these inputs", "NPZ")]
+        None, _VALUES, "run the model first, to lose less: auto, a text file or an .npz", "DATA")]
+    tokenizer: Annotated[File, Option(
+        None, _VALUES, "for --calibrate (default: tokenizer.json beside the model)", "FILE")]
     compute: Annotated[Literal["fp16", "bf16"] | None, Option(
         None, _INTEGERS, "also convert the rest to fp16 or bf16", "TYPE")]
     block_size: Annotated[int | None, Option(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import convert_large.stages as stages
 from convert_large.jobs.folders.browser import for_browser
@@ -11,13 +11,16 @@ from convert_large.jobs.options import OPTIONS, Options
 from convert_large.pipeline import Plan, SettingsError, Stage
 from convert_large.pipeline.stage import Tuning
 
+if TYPE_CHECKING:
+    from convert_large.jobs.calibrate import Calibrated
+
 HALF_TYPES, INTEGER_TYPES = ("fp16", "bf16"), ("int8", "int4")
 DTYPES = (*HALF_TYPES, *INTEGER_TYPES)
 
 
-def middle_stages(options: Options, peaks: Mapping[str, float] | None = None) -> list[Stage]:
+def middle_stages(options: Options, found: Calibrated | None = None) -> list[Stage]:
     _check(options)
-    middle = list(_value_stages(options, peaks))
+    middle = list(_value_stages(options, found))
     if options["split"]:
         middle.append(
             stages.Split(options["max_shard_size"], options["size_threshold"], options["naming"])
@@ -25,7 +28,11 @@ def middle_stages(options: Options, peaks: Mapping[str, float] | None = None) ->
     return middle or [Copy()]
 
 
-def _value_stages(options: Options, peaks: Mapping[str, float] | None) -> Iterator[Stage]:
+def half_of(options: Options) -> str | None:
+    return options["dtype"] if options["dtype"] in HALF_TYPES else options["compute"]
+
+
+def _value_stages(options: Options, found: Calibrated | None) -> Iterator[Stage]:
     shared: dict[str, Any] = {"keep": options["keep"], "keep_op": options["keep_op"]}
     shared |= {"target": options["target"]} if options["target"] else {}
     if options["drop_qdq"]:
@@ -33,12 +40,12 @@ def _value_stages(options: Options, peaks: Mapping[str, float] | None) -> Iterat
     if options["dtype"] is None and options["clip"]:
         yield stages.Clip(options["keep"], everything=options["clip"] == "all")
     # Cast comes first, so that its rules see plain products.
-    if half := options["dtype"] if options["dtype"] in HALF_TYPES else options["compute"]:
+    if half := half_of(options):
         yield stages.Cast(
             half,
             weights_only=options["weights_only"],
             convert_io=options["convert_io"],
-            peaks=peaks,
+            peaks=found.peaks if found else None,
             **shared,
         )
     if options["dtype"] in INTEGER_TYPES:
@@ -50,6 +57,7 @@ def _value_stages(options: Options, peaks: Mapping[str, float] | None) -> Iterat
             symmetric=options["symmetric"],
             uniform_bits=options["uniform_bits"],
             round_activations=options["round_activations"],
+            calibration=found.weights if found else None,
             **shared,
         )
 
@@ -69,9 +77,11 @@ def _check(options: Options) -> None:
         raise SettingsError("transformers.js has no BF16. Choose fp16, or another `naming`.")
     for names, applies, problem in [
         ("weights_only", dtype in HALF_TYPES, "needs `dtype` fp16 or bf16"),
+        ("calibrate", dtype, "needs `dtype`"),
+        ("tokenizer", options["calibrate"] is not None, "needs `calibrate`"),
         (
-            "convert_io calibrate",
-            dtype in HALF_TYPES or options["compute"],
+            "convert_io",
+            half_of(options),
             "needs `dtype` fp16 or bf16, or `compute`",
         ),
         (

@@ -27,6 +27,8 @@ class Resources:
     client: Any = None
     spared: Mapping[object, Location] = field(default_factory=dict)
     """The files of all sources, which no output may replace."""
+    calibrating: anyio.Lock = field(default_factory=anyio.Lock)
+    """One calibration takes every core, and the memory that it stated."""
 
 
 async def with_resources(

@@ -38,12 +38,6 @@ def arrays_or_text(inputs: Inputs) -> dict[str, Array] | bytes:
             raise _no_arrays(f"{location} ({error})") from None
 
 
-def load_inputs(inputs: Inputs) -> dict[str, Array]:
-    if isinstance(arrays := arrays_or_text(inputs), bytes):
-        raise _no_arrays(inputs)
-    return arrays
-
-
 def _no_arrays(name: object) -> SettingsError:
     return SettingsError(
         f"{name} is not an .npz file of plain arrays. "

@@ -6,7 +6,8 @@ onnxruntime's CPU provider drops the casts between half-precision nodes, which h
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -34,9 +35,9 @@ class Execution:
     def __init__(
         self, model: LazyModel, observe: Observer, on_node: Callable[[Node], None]
     ) -> None:
-        self._model, self._graph = model, model.graph
+        self.constant, self._graph = model.constant, model.graph
         self._observe, self._on_node = observe, on_node
-        self._kernels = Kernels(self._graph.model, model.read)
+        self.kernels = Kernels(self._graph.model, model.read)
         self._last_reads = cache(self._find_last_reads)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,10 +49,10 @@ class Execution:
             self._on_node(node)
             if node.outputs and (scope, node.outputs[0]) in self._graph.constants:
                 continue
-            self._run_node(node, values)
+            self.run_node(node, values)
             for name in self._last_reads(scope).get(node, ()):
                 values.maps[0].pop(name, None)
-        return [self._fetch(scope, name, values) for name in scope.outputs]
+        return [self.fetch(scope, name, values) for name in scope.outputs]
 
     def _find_last_reads(self, scope: Scope) -> dict[Node, list[str]]:
         order = self._graph.order[scope]
@@ -61,40 +62,36 @@ class Execution:
             by_node.setdefault(last[name], []).append(name)
         return by_node
 
-    def _fetch(self, scope: Scope, name: str, values: Values) -> Any:
+    def fetch(self, scope: Scope, name: str, values: Values) -> Any:
         value = scope.resolve(name)
         is_fed = value[0] is self._graph.main and name in values.maps[-1]
         if value in self._graph.constants and not is_fed:
-            return self._model.constant(value)
+            return self.constant(value)
         if name and name not in values:
             raise ModelError(f"nothing in the graph makes the value {name!r}.")
         return values.get(name)
 
-    def _run_node(self, node: Node, values: Values) -> None:
+    def run_node(self, node: Node, values: Values) -> None:
         scope, names = node.scope, [name for name in node.outputs if name]
-        inputs = [self._fetch(scope, name, values) for name in node.inputs]
+        inputs = [self.fetch(scope, name, values) for name in node.inputs]
         types = [self._graph.type_of(scope, name) for name in names]
-        try:
+        with blaming(node):
             if node.subgraphs or node.op in _OPTIONALS:
                 results = self._control(node, inputs, values)
                 results = [r for name, r in zip(node.outputs, results, strict=False) if name]
             else:
                 input_types = [self._graph.type_of(scope, name) for name in node.inputs]
-                results = self._kernels.run(node.proto, inputs, input_types, types)
-        except ConversionError:
-            raise
-        except Exception as error:  # onnxruntime's errors share no other base.
-            raise ModelError(f"{describe(node)} cannot be run: {str(error).strip()}") from error
+                results = self.kernels.run(node, inputs, input_types, types)
         # An unknown operator's result has the precision of its input.
         lent = next((value.dtype for value in inputs if is_half(value)), None)
         for name, kind, result in zip(names, types, results, strict=True):
             declared = element_type(kind)
             dtype = numpy_dtype(declared) if declared in HALVES else None if declared else lent
-            values[name] = self._store(node, name, result, dtype)
+            values[name] = self.store(node, name, result, dtype)
 
-    def _store(self, node: Node, name: str, value: Any, dtype: np.dtype[Any] | None) -> Any:
+    def store(self, node: Node, name: str, value: Any, dtype: np.dtype[Any] | None) -> Any:
         if isinstance(value, list):
-            return [self._store(node, name, item, dtype) for item in value]
+            return [self.store(node, name, item, dtype) for item in value]
         if not isinstance(value, np.ndarray) or not (value.dtype.kind == "f" or is_half(value)):
             return value
         overflowed = False
@@ -148,6 +145,16 @@ def run_model(
     outputs = Execution(model, observe, on_node).run(feeds_for(graph, arrays))
     emit(Ended(label))
     return outputs
+
+
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no other base.
+        raise ModelError(f"{describe(node)} cannot be run: {str(error).strip()}") from error
 
 
 def describe(node: Node) -> str:

@@ -103,11 +103,11 @@ def _make(
     elif "position" in name and shape:
         array = np.broadcast_to(np.arange(shape[-1]), shape)
     else:
-        array = np.asarray(random.integers(0, _limit(graph, info), shape))
+        array = np.asarray(random.integers(0, index_limit(graph, info), shape))
     return array.astype(numpy_dtype(declared.elem_type))
 
 
-def _limit(graph: TypedGraph, info: ValueInfoProto) -> int:
+def index_limit(graph: TypedGraph, info: ValueInfoProto) -> int:
     """Return the rows of the smallest table that an input indexes, or what suits its type."""
     names = {info.name}
     shapes = {

@@ -1,5 +1,7 @@
 """An observer of a run that notes how large each value gets."""
 
+import math
+
 import numpy as np
 
 from convert_large.pipeline.execution.kernels import widen
@@ -17,6 +19,7 @@ class Peaks(dict[str, float]):
         self.note(name, value)
 
     def note(self, name: str, value: Array) -> None:
-        magnitudes = np.abs(widen(value))
-        peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
+        wide = widen(value)
+        if not math.isfinite(peak := float(max(wide.max(initial=0), -wide.min(initial=0)))):
+            peak = float(np.abs(wide).max(initial=0, where=np.isfinite(wide)))
         self[name] = max(self.get(name, 0), peak)

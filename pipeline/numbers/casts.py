@@ -28,6 +28,14 @@ def cast(values: Array, out: Array, data_type: int) -> list[tuple[int, float]]:
     return saturated
 
 
+def rounded_to(values: Float32Array, data_type: int) -> Float32Array:
+    """Return the nearest values that a float type holds."""
+    if (dtype := dtypes.numpy_dtype(data_type)) == np.float32:
+        return values
+    cast(np.ravel(values), narrow := np.empty(values.size, dtype), data_type)
+    return widened(narrow).reshape(values.shape)
+
+
 def widened(values: Array) -> Float32Array:
     if values.dtype == np.float32:
         return values

@@ -1,6 +1,7 @@
 """Checksums that can be computed in any order: XXH3-64 of each piece, then of those hashes."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import xxhash
 
@@ -13,6 +14,11 @@ _REST_PIECE = 4 * MIB
 
 def hash_piece(data: Bytes | bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)  # type: ignore[arg-type]
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return combine(map(hash_piece, iter(lambda: file.read(_REST_PIECE), b"")))
 
 
 def combine(hashes: Iterable[str]) -> str:

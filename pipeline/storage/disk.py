@@ -161,6 +161,11 @@ def sync(fd: int) -> None:
     os.fsync(fd)
 
 
+def sync_file(path: Path) -> None:
+    with path.open("r+b") as file:
+        sync(file.fileno())
+
+
 def sync_folder(path: Path) -> None:
     """Make the names in a folder durable. Windows has no such call, and logs them in order."""
     if sys.platform == "win32":

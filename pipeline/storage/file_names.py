@@ -18,6 +18,10 @@ def staging_name(stem: str) -> str:
     return f".{stem}.partial"
 
 
+def calibration_name(stem: str) -> str:
+    return f".{stem}.calibration"
+
+
 def shard_name(stem: str, index: int, naming: str) -> str:
     if naming == "transformers-js":
         return f"{stem}.onnx_data" + (f"_{index}" if index else "")

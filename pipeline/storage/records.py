@@ -14,7 +14,10 @@ def to_json(record: object) -> dict[str, Any]:
     """The `default` of `json.dumps`. It is many times quicker than `dataclasses.asdict`."""
     fields = vars(record)
     if type(record) is Finding:  # Its loss has no object of its own.
-        return {name: value for name, value in fields.items() if name != "loss"} | vars(record.loss)
+        hidden = (
+            ("loss",) if record.output_error else ("loss", "output_error", "plain_output_error")
+        )
+        return {k: value for k, value in fields.items() if k not in hidden} | vars(record.loss)
     return fields
 
 

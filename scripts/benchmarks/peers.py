@@ -147,16 +147,36 @@ def common_float16(source, out):
     save_converted(convert_float_to_float16, source, out)
 
 
-def ort_int4(source, out):
+def ort_int4(source, out, method=None, **options):
     """onnxruntime's MatMulNBitsQuantizer with its defaults, but for our block size."""
     import logging
 
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+    from onnxruntime.quantization import matmul_nbits_quantizer as module
 
     logging.disable()
-    quantizer = MatMulNBitsQuantizer(source, block_size=32)
+    config = method and getattr(module, f"{method}WeightOnlyQuantConfig")(**options)
+    quantizer = module.MatMulNBitsQuantizer(source, block_size=32, algo_config=config)
     quantizer.process()
     quantizer.model.save_model_to_file(str(out / "model.onnx"), use_external_data_format=True)
+
+
+def ort_hqq(source, out):
+    """It needs torch."""
+    ort_int4(source, out, "HQQ", block_size=32)
+
+
+def ort_k_quant(source, out):
+    ort_int4(source, out, "KQuant")
+
+
+def ort_gptq(source, out):
+    """On the very batches of our `--calibrate auto`."""
+    from convert_large.pipeline.execution.lazy_model import LazyModel
+    from convert_large.pipeline.execution.samples import samples_for
+    from convert_large.stages import Loader
+
+    samples = samples_for(LazyModel(Loader(source)).graph, "auto", Path(source).parent, None)
+    ort_int4(source, out, "GPTQ", block_size=32, calibration_data_reader=samples.batches)
 
 
 if __name__ == "__main__":

@@ -68,11 +68,13 @@ def save_inputs(path, inputs):
 
 
 def save_text(folder, name):
-    """Save 4096 tokens of English, from Python's reference manual, to measure perplexity on."""
+    """Save 4096 tokens of English, from Python's reference manual, and the tokenizer."""
     prose = " ".join(
         topics[key] for key in ("objects", "execmodel", "exceptions", "naming", "import")
     )
-    ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(prose.split()))["input_ids"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.save_pretrained(folder)
+    ids = tokenizer(" ".join(prose.split()))["input_ids"]
     np.save(folder / "text.npy", np.reshape(ids[:4096], (-1, 512)))
 
 

@@ -23,6 +23,12 @@ from convert_large.stages.cast.rewrite import Rewrite
 HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 
 
+def half_type(dtype: str) -> int:
+    if dtype not in HALF_TYPES:
+        raise SettingsError(f"`dtype` must be {' or '.join(HALF_TYPES)}, not {dtype!r}.")
+    return HALF_TYPES[dtype]
+
+
 class Cast(Stage):
     """Convert to `dtype`, "fp16" or "bf16". The arguments are the command line's.
 
@@ -44,15 +50,14 @@ class Cast(Stage):
         target: TargetSpec = "onnx",
         peaks: Mapping[str, float] | None = None,
     ) -> None:
-        if dtype not in HALF_TYPES:
-            raise SettingsError(f"`dtype` must be {' or '.join(HALF_TYPES)}, not {dtype!r}.")
+        half = half_type(dtype)
         if isinstance(convert_io, bool):
             convert_io = "*" if convert_io else ()
         io, kept = Patterns(convert_io), Keep(keep, keep_op)
-        limit = float(LARGEST[HALF_TYPES[dtype]]) * NEAR_LIMIT
+        limit = float(LARGEST[half]) * NEAR_LIMIT
         high = {name: float(peak) for name, peak in sorted((peaks or {}).items()) if peak > limit}
         calibration = {"inputs": getattr(peaks, "inputs", ""), "peaks": high}
-        self._settings = CastSettings(HALF_TYPES[dtype], weights_only, io, kept, high)
+        self._settings = CastSettings(half, weights_only, io, kept, high)
         self._target = target
         # What the target decides is in the planned graph, which the journal covers.
         self.identity = {

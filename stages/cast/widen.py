@@ -45,6 +45,9 @@ class WidenBF16(Stage):
     def wants(self, tensor: Tensor) -> bool:
         return False  # Only those that it retypes.
 
+    def treatment(self, tensor: Tensor) -> str:
+        return "cast"
+
     def process(self, chunk: Chunk) -> None:
         for output in chunk.outputs:
             output.values = widened(chunk.values)

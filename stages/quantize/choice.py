@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Protocol
 
 import numpy as np
 from onnx import TensorProto
 
-from convert_large.pipeline import Finding, Plan
+from convert_large.pipeline import Finding, Tensor
 from convert_large.pipeline.graph.flow import Flow, Step
 from convert_large.pipeline.graph.operators import MICROSOFT
 from convert_large.pipeline.graph.patterns import Keep
+from convert_large.pipeline.graph.place import Place
 from convert_large.pipeline.graph.signatures import BLOCKED_OPSET, BROADCASTING_OPSET, signature
+from convert_large.pipeline.graph.sites import EXPERT_SLOTS, Kind, Site, find_sites
 from convert_large.pipeline.graph.targets import Target
 from convert_large.pipeline.graph.types import TypedGraph
 from convert_large.pipeline.graph.walk import Value
@@ -22,7 +25,6 @@ from convert_large.pipeline.graph.weights import Weights
 from convert_large.pipeline.numbers import dtypes
 from convert_large.stages.quantize import selection
 from convert_large.stages.quantize.scheme import CODES, Layout, Scheme
-from convert_large.stages.quantize.selection import Kind, Site
 
 BLOCK_SIZES = (16, 32, 64, 128, 256)  # What onnxruntime's kernels take.
 
@@ -37,17 +39,38 @@ class QuantizeSettings:
     keep: Keep
 
 
+class Constants(Protocol):
+    """A plan, or a model that is being run."""
+
+    def tensor_at(self, place: Place) -> Tensor | None: ...
+
+    def sample(self, wanted: Iterable[tuple[Place, range]]) -> Iterator[dtypes.Array]: ...
+
+
 class Choice:
     def __init__(
-        self, plan: Plan, graph: TypedGraph, settings: QuantizeSettings, target: Target | None
+        self,
+        plan: Constants,
+        graph: TypedGraph,
+        settings: QuantizeSettings,
+        target: Target | None,
+        bearing: Mapping[str, bool],
     ) -> None:
-        self._plan, self.graph, self._settings, self._target = plan, graph, settings, target
+        """`bearing` says which matrices bore a rounded input in calibration, by name."""
+        self._plan, self.graph, self._settings, self.target = plan, graph, settings, target
         self._weights = weights = Weights(Flow(graph), plan.sample)
-        self._anatomy = anatomy = weights.anatomy
+        self.anatomy = anatomy = weights.anatomy
         self._trained = graph.trained()
-        sites = selection.find_sites(anatomy)
+        self.sites = sites = find_sites(anatomy)
+        tensors = {site: plan.tensor_at(graph.constants[site.weight]) for site in sites}
         normalised = anatomy.normalised(weights.origins) if settings.round_activations else set()
-        self.rounding = {site for site in sites if site.step.inputs[0].value in normalised}
+        self._normalised = {site for site in sites if site.step.inputs[0].value in normalised}
+        seen = bearing if settings.round_activations else {}
+        self.rounding = {
+            site
+            for site, tensor in tensors.items()
+            if seen.get(tensor.root.name if tensor else "", site in self._normalised)
+        }
         """Those whose kernel may round its input to 8 bits, where one large feature would wipe out
         its neighbours."""
         self.fused = {site for site in sites if self._has_kernel(site)}
@@ -58,9 +81,9 @@ class Choice:
         sensitive = heads | {step for step, share in shares.items() if share == 1}
         # A tied table and head are stored once, so they must get one scheme.
         stored: dict[Hashable, list[Site]] = {}
-        for site in sites:
-            tensor = plan.tensor_at(graph.constants[site.weight])
+        for site, tensor in tensors.items():
             stored.setdefault((tensor and tensor.stored_at) or site.weight, []).append(site)
+        self.ties = list(stored.values())
         self.schemes: dict[Site, Scheme] = {}
         self._reasons: dict[Value, str] = {}
         for tied in stored.values():
@@ -77,6 +100,20 @@ class Choice:
         for site in (tied[0] for tied in stored.values() if len(tied) == 1):
             self._set_values_apart(site, shares.get(site.step, 0))
         self._explain_the_rest({layer for site in sites for layer in site.layers})
+
+    @property
+    def fixed(self) -> set[Value]:
+        """The constants that must keep their values."""
+        graph, readers, keep = self.graph, self.anatomy.flow.readers, self._settings.keep
+        kept = (
+            v
+            for v, place in graph.constants.items()
+            if any(keep.holds(s.node, place) for s in readers.get(v, ()))
+        )
+        return {*self._trained, *self._weights.overridable, *kept}
+
+    def schemes_of(self, site: Site) -> list[Scheme]:
+        return [schemes[site] for schemes in (self.schemes, self.values) if site in schemes]
 
     @property
     def skipped(self) -> list[Finding]:
@@ -98,7 +135,11 @@ class Choice:
         bits = 8 if is_sensitive or (is_table and not settings.uniform_bits) else settings.bits
         rounds = self.rounding.issuperset(products)
         # Even a normalised head's input has outliers, and it is rounded by the same blocks.
-        is_fine = settings.bits == 8 and rounds and any(other.step in heads for other in products)
+        is_fine = (
+            settings.bits == 8
+            and self._normalised.issuperset(products)
+            and any(other.step in heads for other in products)
+        )
         is_fused = any(other in self.fused for other in products)
         is_standard = bits == 4 and site in products and not (is_fused or is_table)
         return Scheme(
@@ -113,7 +154,7 @@ class Choice:
         )
 
     def _reason_to_leave(self, site: Site, scheme: Scheme) -> str:
-        graph, target, exact = self.graph, self._target, self._weights.exact
+        graph, target, exact = self.graph, self.target, self._weights.exact
         place, size = graph.constants[site.weight], math.prod(scheme.source)
         if site.weight in self._trained:
             return "a training graph"
@@ -133,11 +174,11 @@ class Choice:
 
     def _has_kernel(self, site: Site) -> bool:
         op = {Kind.PRODUCT: "MatMulNBits", Kind.EXPERTS: "QMoE"}.get(site.kind)
-        target, data_type = self._target, site.operand.data_type
+        target, data_type = self.target, site.operand.data_type
         return op is not None and (target is None or target.has_kernel(MICROSOFT, op, data_type))
 
     def _can_dequantize(self) -> bool:
-        dequantize, target = signature("", "DequantizeLinear", BLOCKED_OPSET), self._target
+        dequantize, target = signature("", "DequantizeLinear", BLOCKED_OPSET), self.target
         codes = TensorProto.INT4 if self._settings.symmetric else TensorProto.UINT4
         return bool(
             target
@@ -152,7 +193,7 @@ class Choice:
         for site in (site for site in self.fused if site.kind is Kind.EXPERTS):
             nodes.setdefault(site.step, []).append(site)
         for step, sites in nodes.items():
-            count = sum(operand.slot in selection.EXPERT_SLOTS for operand in step.inputs)
+            count = sum(operand.slot in EXPERT_SLOTS for operand in step.inputs)
             schemes = [self.schemes[site] for site in sites if site in self.schemes]
             bits = {scheme.bits for scheme in schemes}
             if (
@@ -182,8 +223,8 @@ class Choice:
         graph, gains = self.graph, {}
         for site, scheme in self.schemes.items():
             if scheme.bits == 4 and site.kind is Kind.PRODUCT:
-                gain = selection.norm_gain(self._anatomy, site.step.inputs[0].value)
-                readers = self._anatomy.flow.readers[site.weight]
+                gain = selection.norm_gain(self.anatomy, site.step.inputs[0].value)
+                readers = self.anatomy.flow.readers[site.weight]
                 if gain and math.prod(graph.shapes[gain]) == scheme.inner and len(readers) == 1:
                     gains[site] = graph.constants[gain], range(scheme.inner)
         for site, values in zip(gains, self._plan.sample(gains.values()), strict=True):
@@ -192,7 +233,7 @@ class Choice:
                 self.schemes[site] = replace(self.schemes[site], importance=importance.tobytes())
 
     def _explain_the_rest(self, served: set[Step]) -> None:
-        for step in self._anatomy.layers:
+        for step in self.anatomy.layers:
             # Scales are no weights, and nor are the sines and cosines that attention reads.
             if step not in served and not step.facts.packed and step.op != "GroupQueryAttention":
                 reason = self._weights.exact.get(step, f"this use in {step.op}")

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convert_large.pipeline import Loss, StageError
+from convert_large.pipeline import Loss, ModelError, StageError
+from convert_large.pipeline.graph.place import Place
 from convert_large.pipeline.numbers.casts import cast
 from convert_large.pipeline.numbers.dtypes import Array, data_type_of, numpy_dtype
 from convert_large.stages.quantize.scheme import (
@@ -22,15 +23,19 @@ from convert_large.stages.quantize.scheme import (
 )
 
 
-class Quantized(NamedTuple):
-    parts: dict[str, Array]
+class Blocks(NamedTuple):
+    """Each array has a row for each of the product's outputs."""
+
+    codes: Array
+    low_codes: Array
+    scales: Array
+    zeros: Array
     loss: Loss
     """Not finite if a value was not."""
     largest: float
-    size: int
 
 
-def quantize(rows: Array, first: int, scheme: Scheme, into: Mapping[str, Array]) -> Quantized:
+def round_blocks(rows: Array, first: int, scheme: Scheme, into: Mapping[str, Array]) -> Blocks:
     """`rows` is a contiguous float matrix, which begins at the weight's row `first`.
 
     The codes go straight `into` the bytes given for their role, if they need no rearranging.
@@ -57,20 +62,23 @@ def quantize(rows: Array, first: int, scheme: Scheme, into: Mapping[str, Array])
     source = *rows.shape, scheme.axis, data_type_of(rows.dtype)
     form = scheme.scale_type, scheme.bits, scheme.block, scheme.symmetric, scheme.in_halves
     _kernel()(*(array.ctypes.data for array in arrays), *source, *form)
+    error, norm, least, most = totals.tolist()
+    loss = Loss(math.sqrt(error / norm) if norm else 0.0, math.sqrt(norm))
+    return Blocks(codes, low_codes, scales, zeros, loss, max(least, most, key=abs))
+
+
+def laid_out(blocks: Blocks, inner: int, scheme: Scheme) -> dict[str, Array]:
+    """Return the parts by their roles."""
+    codes, low_codes, scales, zeros = blocks[:4]
     if (dtype := numpy_dtype(scheme.scale_type)) != np.float32:
         wide, scales = scales, np.empty(scales.shape, dtype)
         cast(wide.reshape(-1), scales.reshape(-1), scheme.scale_type)
-
     if scheme.layout is Layout.STANDARD:
-        parts = _standard(codes, scales, zeros, inner, scheme)
-    elif scheme.in_halves:
-        parts = {CODES: codes, ZEROS: _paired(zeros >> 4), SCALES: scales}
-        parts |= {LOW_CODES: low_codes, LOW_ZEROS: _paired(zeros & 15)}
-    else:
-        parts = {CODES: codes, SCALES: scales, ZEROS: _paired(zeros) if scheme.bits == 4 else zeros}
-    error, norm, least, most = totals.tolist()
-    loss = Loss(math.sqrt(error / norm) if norm else 0.0, math.sqrt(norm))
-    return Quantized(parts, loss, max(least, most, key=abs), rows.size)
+        return _standard(codes, scales, zeros, inner, scheme)
+    if scheme.in_halves:
+        parts = {CODES: codes, ZEROS: paired(zeros >> 4), SCALES: scales}
+        return parts | {LOW_CODES: low_codes, LOW_ZEROS: paired(zeros & 15)}
+    return {CODES: codes, SCALES: scales, ZEROS: paired(zeros) if scheme.bits == 4 else zeros}
 
 
 def _kernel() -> Callable[..., None]:
@@ -85,22 +93,33 @@ def _kernel() -> Callable[..., None]:
 def _standard(
     codes: Array, scales: Array, zeros: Array, inner: int, scheme: Scheme
 ) -> dict[str, Array]:
-    steps = codes.astype("<u2")
-    steps = ((steps | steps << 4) & 0x0F0F).view(np.uint8)[:, :inner]
+    steps = unpaired(codes)[:, :inner]
     if not scheme.axis:
         steps, scales, zeros = steps.T, scales.T, zeros.T
     signs = np.uint8(8 * scheme.symmetric)  # Two's complement.
     return {
-        CODES: _paired(steps.reshape(1, -1) ^ signs),
+        CODES: paired(steps.reshape(1, -1) ^ signs),
         SCALES: scales,
-        ZEROS: _paired(zeros.reshape(1, -1)),
+        ZEROS: paired(zeros.reshape(1, -1)),
     }
 
 
-def _paired(items: Array) -> Array:
+def paired(items: Array) -> Array:
     """Put each row's 4-bit items two to a byte, the first in the low half."""
     if items.shape[1] % 2:
         items = np.pad(items, [(0, 0), (0, 1)])
     pairs = np.ascontiguousarray(items).view("<u2")
     packed: Array = (pairs | pairs >> 4).astype(np.uint8)
     return packed
+
+
+def unpaired(packed: Array) -> Array:
+    pairs = packed.astype("<u2")
+    items: Array = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    return items
+
+
+def not_finite(place: Place) -> ModelError:
+    return place.error(
+        f"holds NaN or infinity, so it cannot be quantized. Leave it with `keep={place.name!r}`"
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper
 from convert_large.pipeline import Plan
 from convert_large.pipeline.graph.editing import Editor
 from convert_large.pipeline.graph.operators import MICROSOFT
+from convert_large.pipeline.graph.sites import EXPERT_SLOTS, Kind, Site
 from convert_large.pipeline.graph.walk import Node, Scope, Value
 from convert_large.pipeline.numbers import dtypes
 from convert_large.stages.quantize.choice import Choice
@@ -24,13 +26,15 @@ from convert_large.stages.quantize.scheme import (
     Layout,
     Scheme,
 )
-from convert_large.stages.quantize.selection import EXPERT_SLOTS, Kind, Site
 
 _ROUNDED_INPUT, _NORMALISE = {"accuracy_level": 4}, "normalize_routing_weights"
 
 
 class Rewrite:
-    def __init__(self, plan: Plan, choice: Choice) -> None:
+    def __init__(self, plan: Plan, choice: Choice, factors: Mapping[Site, dtypes.Array]) -> None:
+        """`factors` are what a product's input is to be multiplied by."""
+        self._factors = factors
+        self._scaled: dict[object, str] = {}
         self._plan, self._choice, self._graph = plan, choice, choice.graph
         self._editor = Editor(self._graph)
         self._stored, self._expanded = cache(self._store), cache(self._expand)
@@ -53,6 +57,8 @@ class Rewrite:
 
     def _replace(self, node: Node, sites: list[Site]) -> None:
         site, scheme = sites[0], self._choice.schemes[sites[0]]
+        if site in self._factors:
+            node.proto.input[0] = self._scale_input(site, scheme)
         if site.kind is Kind.TABLE:
             self._editor.rename_last(node.scope, self._look_up(site, scheme), node.outputs[0])
         elif site.kind is Kind.PRODUCT and site in self._choice.fused:
@@ -77,10 +83,20 @@ class Rewrite:
             self._editor.add_initializer(weight[0], proto)
         return names
 
+    def _scale_input(self, site: Site, scheme: Scheme) -> str:
+        # The stand-ins of a plan without its files must not merge, so no constant is shared.
+        scope, name, factors = site.node.scope, site.node.inputs[0], self._factors[site]
+        if (key := (scope, name, id(factors))) not in self._scaled:
+            values = factors.astype(dtypes.numpy_dtype(scheme.scale_type))
+            constant = self._editor.add_constant(scope, f"{name}_factors", values)
+            self._scaled[key] = self._add(scope, name, "Mul", name, constant)
+        return self._scaled[key]
+
     def _multiply(self, site: Site, scheme: Scheme) -> str:
         node = site.node
         add = partial(self._add, node.scope, node.outputs[0])
-        data = add("Transpose", node.inputs[0]) if node.attribute("transA", 0) else node.inputs[0]
+        data = node.proto.input[0]
+        data = add("Transpose", data) if node.attribute("transA", 0) else data
 
         def times(name: str, factor: float) -> str:
             values = np.array(factor, dtypes.numpy_dtype(scheme.scale_type))

@@ -38,6 +38,10 @@ class Scheme:
     """The columns that it covers, if blocks run down them and others have another scheme."""
     importance: bytes = field(default=b"", repr=False)
     """A float32 for each of the product's inputs: how much an error in its weights costs."""
+    rounded: str = field(default="", repr=False)
+    """The file in which calibration left its blocks."""
+    folded: str = field(default="", repr=False)
+    """The matrix whose input's factors its scales take in."""
 
     @property
     def stored_bits(self) -> int:

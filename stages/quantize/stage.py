@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from convert_large.pipeline import Chunk, Plan, SettingsError, Stage, Tensor
+from convert_large.pipeline import Chunk, Finding, Plan, SettingsError, Stage, Tensor
 from convert_large.pipeline.graph.annotations import mend_value_info
 from convert_large.pipeline.graph.inlining import inlined
 from convert_large.pipeline.graph.opsets import raise_opset
@@ -16,11 +17,12 @@ from convert_large.pipeline.graph.patterns import Keep
 from convert_large.pipeline.graph.signatures import BLOCKED_OPSET
 from convert_large.pipeline.graph.targets import TargetSpec, load_target, target_name
 from convert_large.pipeline.graph.types import TypedGraph
-from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.sizes import MIB
 from convert_large.pipeline.stage import Tuning
-from convert_large.stages.quantize.choice import BLOCK_SIZES, Choice, QuantizeSettings
-from convert_large.stages.quantize.packing import Quantized, quantize
+from convert_large.stages.quantize.calibration.applied import Applied
+from convert_large.stages.quantize.calibration.results import Calibration
+from convert_large.stages.quantize.choice import BLOCK_SIZES, Choice, Constants, QuantizeSettings
+from convert_large.stages.quantize.packing import laid_out, not_finite, round_blocks
 from convert_large.stages.quantize.rewrite import Rewrite
 from convert_large.stages.quantize.scheme import CODES, Layout, Scheme
 
@@ -30,7 +32,8 @@ BITS = {"int4": 4, "int8": 8}
 class Quantize(Stage):
     """Quantize weights to `dtype`, "int4" or "int8". The arguments are the command line's.
 
-    With no `target`, the result uses onnxruntime's quantized operators.
+    With no `target`, the result uses onnxruntime's quantized operators. A `calibration` comes from
+    `calibrate_weights`.
     """
 
     concurrency = None
@@ -49,6 +52,7 @@ class Quantize(Stage):
         keep: str | Iterable[str] = (),
         keep_op: str | Iterable[str] = (),
         target: TargetSpec | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
         if dtype not in BITS:
             raise SettingsError(f"`dtype` must be {' or '.join(BITS)}, not {dtype!r}.")
@@ -73,23 +77,30 @@ class Quantize(Stage):
             "round_activations": round_activations,
             "target": target and target_name(target),
             **self._settings.keep.identity,
+            **({"calibrated": calibration.identity} if calibration else {}),
         }
+        self._applied = Applied(calibration or Calibration(""))
+
+    def _choose(self, plan: Constants, graph: TypedGraph) -> Choice:
+        target = load_target(self._target) if self._target else None
+        bearing = {name: matrix.bears_rounding for name, matrix in self._applied.by_name.items()}
+        return Choice(plan, graph, self._settings, target, bearing)
 
     def plan(self, plan: Plan) -> None:
-        target = load_target(self._target) if self._target else None
         model = inlined(plan.model, self._settings.keep.ops)
         graph = TypedGraph(model, plan.walk)
         plan.notices += self._settings.keep.unmatched(graph.walk)
-        choice = Choice(plan, graph, self._settings, target)
+        choice = self._choose(plan, graph)
         layouts = {scheme.layout for scheme in choice.schemes.values()}
         if Layout.STANDARD in layouts and graph.opsets[""] < BLOCKED_OPSET:
             raise_opset(model, BLOCKED_OPSET)
             plan.notices.append(f"The opset rose from {graph.opsets['']} to {BLOCKED_OPSET}.")
-            choice = Choice(plan, graph := TypedGraph(model), self._settings, target)
+            choice = self._choose(plan, graph := TypedGraph(model))
         plan.findings += (skipped := choice.skipped)
+        target = choice.target
         if choice.schemes:
             inputs = [info.name for info in model.graph.input]
-            Rewrite(plan, choice).apply()
+            Rewrite(plan, choice, self._applied.mark(plan, choice)).apply()
             if gone := sorted(set(inputs).difference(info.name for info in model.graph.input)):
                 plan.notices.append(
                     f"The source lists every weight as an input too. The quantized ones, such as "
@@ -105,33 +116,41 @@ class Quantize(Stage):
             target.check_sizes(plan.model)
 
     def wants(self, tensor: Tensor) -> bool:
-        return False  # Only those that it derives parts from.
+        return tensor in self._applied.folded  # Besides those that it derives parts from.
 
     def treatment(self, tensor: Tensor) -> str:
-        return "quantize"
+        name = self._applied.folded.get(tensor)
+        return "quantize" if name is None else f"take the factors of {name}"
 
     def process(self, chunk: Chunk) -> None:
-        outputs: dict[Scheme, list[tuple[str, Chunk]]] = {}
+        if (name := self._applied.folded.get(chunk.tensor)) is not None:
+            factors = self._applied.factors(name, chunk.tensor.size)[chunk.start : chunk.stop]
+            chunk.values = (chunk.values * factors).astype(chunk.tensor.dtype)
+        outputs: dict[Scheme, dict[str, Chunk]] = {}
         for output in chunk.outputs:
             assert output.tensor.part
             role, scheme = cast(tuple[str, Scheme], output.tensor.part.label)
-            outputs.setdefault(scheme, []).append((role, output))
+            outputs.setdefault(scheme, {})[role] = output
         for scheme, parts in outputs.items():
-            result = _quantize(chunk, scheme, {role: output.data for role, output in parts})
-            for role, output in parts:
-                if not np.may_share_memory(result.parts[role], output.data):
-                    output.values = result.parts[role]
-                if role == CODES:
-                    action = f"quantized to int{scheme.bits}"
-                    output.report(action, result.size, result.largest, loss=result.loss)
+            self._fill(chunk, scheme, parts)
 
-
-def _quantize(chunk: Chunk, scheme: Scheme, into: dict[str, Array]) -> Quantized:
-    rows = chunk.values.reshape(-1, scheme.columns)
-    result = quantize(rows, chunk.start // scheme.columns, scheme, into)
-    if not math.isfinite(result.loss.norm):
-        raise chunk.tensor.place.error(
-            f"holds NaN or infinity, so it cannot be quantized. Leave it with "
-            f"`keep={chunk.tensor.name!r}`"
-        )
-    return result
+    def _fill(self, chunk: Chunk, scheme: Scheme, outputs: dict[str, Chunk]) -> None:
+        rows, first = chunk.values.reshape(-1, scheme.columns), chunk.start // scheme.columns
+        count = len(rows) * len(scheme.only or range(scheme.columns))
+        finding = Finding(outputs[CODES].tensor.name, f"quantized to int{scheme.bits}", count, 0.0)
+        if scheme.rounded:
+            blocks, known = self._applied.blocks(scheme, first, len(rows))
+            finding = replace(
+                finding,
+                output_error=known.output_error,
+                plain_output_error=known.plain_output_error,
+            )
+        else:
+            blocks = round_blocks(rows, first, scheme, {r: o.data for r, o in outputs.items()})
+        if not math.isfinite(blocks.loss.norm):
+            raise not_finite(chunk.tensor.place)
+        parts = laid_out(blocks, scheme.columns if scheme.axis else len(rows), scheme)
+        for role, output in outputs.items():
+            if not np.may_share_memory(parts[role], output.data):
+                output.values = parts[role]
+        outputs[CODES].findings.append(replace(finding, largest=blocks.largest, loss=blocks.loss))

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from convert_large import OutputError, SettingsError, StageError, convert
-from convert_large.jobs import calibrate
+from convert_large.jobs.calibrate.work import Work
 from convert_large.pipeline import Map, Pipeline, Source, Stage
 from convert_large.stages import Cast, Clip, Loader, Quantize, Split, Writer
 from tests import reference
@@ -248,8 +248,8 @@ async def test_edit_that_makes_a_name_twice_is_refused(tmp_path, out):
 
 
 async def test_model_is_calibrated_only_if_there_is_work_to_do(tmp_path, out, monkeypatch):
-    source, runs, real = save(layered(), tmp_path / "model.onnx"), [], calibrate.run_model
-    monkeypatch.setattr(calibrate, "run_model", lambda *args: runs.append(1) or real(*args))
+    source, runs, real = save(layered(), tmp_path / "model.onnx"), [], Work.run
+    monkeypatch.setattr(Work, "run", lambda *args: runs.append(1) or real(*args))
     for name, scale in [("a", 1), ("b", 100)]:
         np.savez(tmp_path / name, x=np.full((1, 250), scale, np.float32))
     options = {"dtype": "fp16", "calibrate": tmp_path / "a.npz"}

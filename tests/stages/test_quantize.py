@@ -16,7 +16,7 @@ from convert_large import ModelError, SettingsError, compare, convert, verify
 from convert_large.pipeline import Advanced, Map, Pipeline
 from convert_large.pipeline.graph.opsets import raise_opset
 from convert_large.stages import Loader, Quantize, Split, Writer
-from convert_large.stages.quantize.packing import quantize
+from convert_large.stages.quantize.packing import laid_out, round_blocks
 from convert_large.stages.quantize.scheme import Layout, Scheme
 from tests import half, reference
 from tests.cases import VALID, write_case
@@ -364,4 +364,5 @@ def test_kernel_reads_every_finite_half_value_exactly(dtype):
     with np.errstate(invalid="ignore"):
         rows = values[np.isfinite(values)].reshape(-1, 32)
     scheme = Scheme(rows.shape, 1, 8, 32, False, Layout.PACKED, TensorProto.FLOAT)
-    np.testing.assert_equal(*(quantize(r, 0, scheme, {}).parts for r in (rows, rows.astype("f4"))))
+    blocks = (round_blocks(r, 0, scheme, {}) for r in (rows, rows.astype("f4")))
+    np.testing.assert_equal(*(laid_out(some, 32, scheme) for some in blocks))

@@ -1,0 +1,1 @@
+"""Round weights so that their products err least on the inputs that they really get."""
