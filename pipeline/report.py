@@ -98,6 +98,8 @@ class Report:
     """How many tensors got each new type."""
     dry_run: bool = False
     notices: tuple[str, ...] = field(default=(), compare=False)
+    source_size: int = field(default=0, compare=False)
+    """Of its files or, if it has none, of its tensors."""
     effort: Effort = field(default=Effort(), compare=False)
 
     @property

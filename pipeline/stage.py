@@ -89,6 +89,9 @@ class Source(Stage):
 
     _phase = Phase.SOURCE
 
+    def _last_edit(self, plan: Plan) -> None:
+        """Change nodes, and no tensor, once the stages that change values have planned."""
+
     def wants(self, tensor: Tensor) -> bool:
         return type(tensor.origin) is not bytes
 

@@ -10,6 +10,7 @@ from convert_large.stages.writer import Writer
 
 __all__ = [
     "Cast",
+    "Checkpoint",
     "Clip",
     "DropQDQ",
     "Loader",
@@ -23,12 +24,14 @@ __all__ = [
 if TYPE_CHECKING:
     from convert_large.stages.cast import Cast, WidenBF16
     from convert_large.stages.drop_qdq import DropQDQ
+    from convert_large.stages.loader.checkpoint.stage import Checkpoint
     from convert_large.stages.quantize import Quantize
     from convert_large.stages.statistics import Statistics
 else:
     # The main job does not need these, and would take a tenth longer on a small model.
     _LATER = {
         "Cast": "cast",
+        "Checkpoint": "loader.checkpoint.stage",
         "DropQDQ": "drop_qdq",
         "Quantize": "quantize",
         "Statistics": "statistics",

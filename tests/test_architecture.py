@@ -25,7 +25,7 @@ def test_public_names_stay():
         pipeline: """Advanced BufferPool Chunk ConversionError Effort Ended Event Finding Loss Map
             ModelError Notice OutputError OutputFile Pipeline Plan Queued Report Run SettingsError
             Sink Source Span Stage StageError Started Tensor""",
-        stages: "Cast Clip DropQDQ Loader Quantize Split Statistics WidenBF16 Writer",
+        stages: "Cast Checkpoint Clip DropQDQ Loader Quantize Split Statistics WidenBF16 Writer",
     }
     for module, names in exported.items():
         assert set(module.__all__) == set(names.split())

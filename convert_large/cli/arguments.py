@@ -53,10 +53,14 @@ def parse(words: list[str]) -> Namespace:
 def _convert(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s SOURCE OUT [options]"
     parser.description = (
-        "Convert an ONNX model of any size. After an interruption, the same command resumes."
+        "Convert a model of any size. After an interruption, the same command resumes."
     )
     parser.epilog = _OTHER_COMMANDS
-    parser.add_argument("source", metavar="SOURCE", help="the .onnx file")
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="an .onnx file, or a Hugging Face checkpoint's folder; or a URL",
+    )
     parser.add_argument("out", metavar="OUT", help="a folder, or a path that ends in .onnx")
     _add_options(parser)
 

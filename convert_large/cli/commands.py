@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from rich.console import Console
 
-from convert_large.cli import summary
+from convert_large.cli import conversions, summary
 from convert_large.cli.progress import Progress
 from convert_large.cli.stopping import stopping_on_signals
 from convert_large.cli.text import as_flags, new_console, say
@@ -42,7 +42,8 @@ def _convert(arguments: Namespace) -> int:
     from convert_large.jobs.convert import convert_sync
 
     job = partial(convert_sync, arguments.source, arguments.out, **arguments.options)
-    return _run(job, summary.show_report, arguments, advice=_RESUME)
+    show = partial(conversions.show_report, arguments.source, arguments.options)
+    return _run(job, show, arguments, advice=_RESUME)
 
 
 def _batch(arguments: Namespace) -> int:
@@ -52,7 +53,7 @@ def _batch(arguments: Namespace) -> int:
     job = partial(
         convert_batch_sync, sources, out, from_file=arguments.from_file, **arguments.options
     )
-    return _run(job, summary.show_batch, arguments, summary.failure_messages, advice=_RESUME)
+    return _run(job, conversions.show_batch, arguments, summary.failure_messages, advice=_RESUME)
 
 
 def _verify(arguments: Namespace) -> int:

@@ -11,7 +11,7 @@ _FEW = 10
 def show_inspection(console: Console, result: Inspection) -> None:
     opsets = ", ".join(f"{domain} {version}" for domain, version in result.opsets.items())
     contents = f"{count(result.parameters, 'parameter')} in {count(len(result.tensors), 'tensor')}"
-    say(console, (result.name, "bold"), f": {contents}; opsets {opsets}")
+    say(console, (result.title, "bold"), f": {contents}; opsets {opsets}")
     for title, pairs in overview(result).items():
         if pairs:
             more = f", and {len(pairs) - _FEW:,} more" if len(pairs) > _FEW else ""

@@ -14,7 +14,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from convert_large.cli.text import as_flags, count, plain, say
+from convert_large.cli.text import as_flags, count, plain, say, shortened
+from convert_large.jobs.printable import printable
 from convert_large.pipeline import Advanced, Ended, Event, Notice, Queued, Started
 from convert_large.pipeline.numbers.sizes import format_size
 
@@ -130,21 +131,21 @@ class Progress(logging.Handler):
     def _render(self) -> RenderableType:
         rows: list[RenderableType] = []
         if self._queued:
-            rows.append(_bar("batch", self._ended, self._queued, self._batch_figures()))
+            rows.append(_bar(self._ended, self._queued, self._batch_figures()))
         for name, model in self._active.copy().items():  # This runs on another thread.
-            rows.append(_bar(name, model.done, model.total, model.figures()))
-            rows.append(_one_line(plain(f"  {model.position()}", "dim")))
+            rows.append(_bar(model.done, model.total, model.figures()))
+            title = plain(shortened(printable(name), self._console.width // 3), "bold")
+            rows.append(_one_line(title + plain(f"  {model.position()}", "dim")))
         return (
             Group(*rows) if rows else Text("Finishing..." if self._ended else "Planning...", "dim")
         )
 
 
-def _bar(name: str, done: int, total: int, figures: str) -> Table:
+def _bar(done: int, total: int, figures: str) -> Table:
     row = Table.grid(padding=(0, 1), expand=True)
-    row.add_column(no_wrap=True, max_width=30)
     row.add_column(ratio=1)
     row.add_column(no_wrap=True)
-    row.add_row(plain(name, "bold"), ProgressBar(max(total, 1), done), Text(figures))
+    row.add_row(ProgressBar(max(total, 1), done), Text(figures))
     return row
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Unpack
 
 from onnx import ModelProto
@@ -17,13 +18,16 @@ from convert_large.jobs.folders.browser import (
 from convert_large.jobs.options import Options, with_defaults
 from convert_large.jobs.recipe import middle_stages
 from convert_large.jobs.resources import Resources, with_resources
-from convert_large.pipeline import Pipeline, Report
+from convert_large.jobs.sources import loader_for
+from convert_large.pipeline import ModelError, Pipeline, Report
 from convert_large.pipeline.events import Listener
-from convert_large.pipeline.storage import Location, StrLocation, absolute, locate
+from convert_large.pipeline.storage import Location, StrLocation, absolute, is_folder, locate
 from convert_large.stages import Loader, Writer
+from convert_large.stages.loader.model_file import advice_for_folder
 
 if TYPE_CHECKING:
     from convert_large.jobs.calibrate import Calibrated
+    from convert_large.jobs.folders.checkpoints import SideFiles
 
 
 async def convert(
@@ -34,7 +38,7 @@ async def convert(
     listeners: Iterable[Listener] = (),
     **options: Unpack[Options],
 ) -> Report:
-    """Convert a model into the folder `output`, or to that path if it ends in `.onnx`.
+    """Convert a model or a checkpoint into the folder `output`, or to that `.onnx` file.
 
     `base_dir` is where a ModelProto's external data lies.
     """
@@ -45,16 +49,20 @@ async def convert(
         folder, name = shareable(output, settings), None
         if str(output).endswith(".onnx"):
             folder, name = folder.parent, folder.stem
-        elif for_browser(settings):
-            name = browser_stem("model" if isinstance(model, ModelProto) else model.stem, settings)
-            folder = models_folder(folder)
-        return Loader(model, name=name, base_dir=base_dir, direct_io=settings["direct_io"]), folder
+        loader = loader_for(model, settings, name=name, base_dir=base_dir)
+        with suppress(OSError):  # The Loader will say why it cannot be read.
+            if loader.path and not loader.path.name.endswith(".onnx") and is_folder(loader.path):
+                advice = advice_for_folder(loader.path)
+                raise ModelError(f"{advice} For all models below it, use `convert-large batch`.")
+        if for_browser(settings) and name is None:
+            loader.stem, folder = browser_stem(loader.stem, settings), models_folder(folder)
+        return loader, folder
 
     async def job(resources: Resources) -> Report:
-        report = await convert_one(*await resources.threads.run(ends), settings, resources)
+        loader, folder = await resources.threads.run(ends)
+        report = await convert_one(loader, folder, settings, resources)
         if for_browser(settings) and not report.dry_run:
-            home = None if isinstance(source, ModelProto) else locate(source)
-            await resources.threads.run(complete_folder, home, report)
+            await resources.threads.run(complete_folder, loader.path, report)
         return report
 
     return await with_resources(settings, listeners, job)
@@ -68,10 +76,13 @@ def shareable(where: StrLocation, options: Options) -> Location:
 async def convert_one(
     loader: Loader, folder: Location, options: Options, resources: Resources
 ) -> Report:
+    side_files = await resources.threads.run(_side_files, loader, folder, options)
+
     async def pipeline(found: Calibrated | None, listeners: list[Listener]) -> Pipeline:
         overwrite, direct_io = options["overwrite"], options["direct_io"]
         return Pipeline(
             loader,
+            *side_files,
             *await resources.threads.run(middle_stages, options, found),  # It may load modules.
             Writer(folder, overwrite=overwrite, direct_io=direct_io, spared=resources.spared),
             max_memory=resources.pool,
@@ -83,9 +94,21 @@ async def convert_one(
     if options["calibrate"] is not None:
         from convert_large.jobs.calibrate.conversion import convert_calibrated
 
-        return await convert_calibrated(loader, folder, options, resources, pipeline)
-    job = await pipeline(None, resources.listeners)
-    return await (job.dry_run() if options["dry_run"] else job.run())
+        report = await convert_calibrated(loader, folder, options, resources, pipeline)
+    else:
+        job = await pipeline(None, resources.listeners)
+        report = await (job.dry_run() if options["dry_run"] else job.run())
+    for stage in () if report.dry_run else side_files:
+        await resources.threads.run(stage.add)
+    return report
+
+
+def _side_files(loader: Loader, folder: Location, options: Options) -> list[SideFiles]:
+    if type(loader) is Loader:
+        return []
+    from convert_large.jobs.folders.checkpoints import SideFiles
+
+    return [SideFiles(loader, folder, options)]
 
 
 convert_sync = blocking(convert)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
 
 HALF_TYPES, INTEGER_TYPES = ("fp16", "bf16"), ("int8", "int4")
 DTYPES = (*HALF_TYPES, *INTEGER_TYPES)
+_OTHER_SPELLINGS = [
+    (r"fp?32|float(32)?", "", ""),
+    (r"fp?16|float16|half", "fp16", ""),
+    (r"bf(loat)?16", "bf16", ""),
+    (r"q4f16", "int4", " with `compute='fp16'`"),
+    (r"gptq|awq", "int4", " with `calibrate='auto'`"),
+    (r"q4(_\w+)?|q?u?int4|i4|nf4|bnb4|4-?(bits?)?|w4a16", "int4", ""),
+    (r"q8(_\w+)?|q?u?int8|i8|quantized|8-?(bits?)?|w8a16", "int8", ""),
+]
 
 
 def middle_stages(options: Options, found: Calibrated | None = None) -> list[Stage]:
@@ -69,7 +79,8 @@ def _check(options: Options) -> None:
     for name, allowed in choices.items():
         if given[name] not in (OPTIONS[name].default, *allowed):
             listed = ", ".join(map(str, allowed))
-            raise SettingsError(f"`{name}` must be one of {listed}, not {given[name]!r}.")
+            advice = _our_spelling(name, str(given[name])) if name != "clip" else ""
+            raise SettingsError(f"`{name}` must be one of {listed}, not {given[name]!r}.{advice}")
     dtype, rewrites = options["dtype"], options["dtype"] or options["drop_qdq"]
     if options["clip"] == "all" and dtype:
         raise SettingsError("`clip='all'` has no use with `dtype`, which takes clipping's place.")
@@ -101,6 +112,16 @@ def _check(options: Options) -> None:
             default = OPTIONS[name].default
             if given[name] not in (default, [], default is True):
                 raise SettingsError(f"`{name}` {problem}.")
+
+
+def _our_spelling(name: str, given: str) -> str:
+    for pattern, dtype, more in _OTHER_SPELLINGS:
+        if re.fullmatch(pattern, given.lower().removeprefix("torch.")):
+            if not dtype:
+                return f" For float32, leave out `{name}`."
+            is_usable = name == "dtype" or dtype in HALF_TYPES
+            return f" Here that is `{name}={dtype!r}`{more}." if is_usable else ""
+    return ""
 
 
 class Copy(Stage):

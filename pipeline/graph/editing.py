@@ -135,15 +135,20 @@ class Editor:
             self._graph.model.opset_import.add(domain="", version=USUAL_OPSET)
         for scope, emitted in self._emitted.items():
             nodes = self._first[scope] + emitted
-            position = {id(proto): index for index, proto in enumerate(nodes)}
-            # Sorting moves the messages themselves, where a new list would copy every subgraph.
-            body(scope).node.sort(key=lambda proto: position.get(id(proto), len(nodes)))
-            del body(scope).node[len(nodes) :]
+            keep_in_order(body(scope), nodes)
             names: set[str] = set()
             for proto in nodes:
                 if proto.name in names and proto.name:
                     proto.name = self.fresh_name(proto.name)
                 names.add(proto.name)
+
+
+def keep_in_order(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
+    """Leave a graph with just these of its nodes."""
+    position = {id(proto): index for index, proto in enumerate(nodes)}
+    # Sorting moves the messages themselves, where a new list would copy every subgraph.
+    graph.node.sort(key=lambda proto: position.get(id(proto), len(nodes)))
+    del graph.node[len(nodes) :]
 
 
 def body(scope: Scope) -> GraphProto:

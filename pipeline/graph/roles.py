@@ -241,4 +241,4 @@ def _describe(use: Use) -> str:
     op = use.node.proto.op_type
     where = f"{op} input {use.slot}" if use.slot >= 0 else f"{op} attribute"
     meaning = "a table of values" if use.looked_up else _MEANINGS.get(use.node.op)
-    return f"{meaning} ({where})" if meaning else where
+    return f"{meaning} ({where})" if meaning else f"being read by {op}"

@@ -29,7 +29,7 @@ from convert_large.pipeline.running.runner import Runner
 from convert_large.pipeline.running.schedule import ChunkKey, Schedule
 from convert_large.pipeline.running.steps import Step, steps_of
 from convert_large.pipeline.running.threads import Threads, run_stoppable, task_group
-from convert_large.pipeline.stage import Phase, Stage
+from convert_large.pipeline.stage import Phase, Source, Stage
 from convert_large.pipeline.tensor import Tensor
 
 Executor = Callable[[Run, Sequence[Stage], Schedule], Awaitable[Done]]
@@ -87,6 +87,7 @@ class Conversion:
             left_alone=tuple(finding for finding in findings if finding.reason),
             retyped=_retyped(plan),
             dry_run=dry_run,
+            source_size=sum(plan.source_files.values()) or schedule.total,
             notices=tuple(plan.notices),
             effort=replace(effort, seconds=perf_counter() - began),
         )
@@ -118,9 +119,12 @@ class Conversion:
             return await self._threads.run(lambda: [chunk.values.copy() for chunk in chunks])
 
         plan.fetch = lambda runs: asyncio.run_coroutine_threadsafe(fetch(runs), loop).result()
+        last = max(step.position for step in self._steps if step.phase < Phase.LAYOUT)
         for step in self._steps:
             with step.noting():
                 await self._threads.run(_plan_step, step, plan)
+            if step.position == last and isinstance(source.stage, Source):
+                await self._threads.run(source.stage._last_edit, plan)
         plan.end_planning()
         for text in plan.notices:
             self._run.emit(Notice(plan.name, text))

@@ -72,8 +72,9 @@ def sparse_70b(scratch):
 def stream(source, job):
     import xxhash
 
+    from convert_large.jobs.sources import loader_for
     from convert_large.pipeline import Pipeline, Sink
-    from convert_large.stages import Cast, Clip, Loader, Quantize, Split
+    from convert_large.stages import Cast, Clip, Quantize, Split
 
     class Checksum(Sink):
         borrows, digest, size = True, xxhash.xxh3_64(), 0
@@ -83,7 +84,7 @@ def stream(source, job):
             self.size += chunk.nbytes
 
     stage, sink = {"clip": Clip, "fp16": Cast, "int4": Quantize}[job](), Checksum()
-    asyncio.run(Pipeline(Loader(source), stage, Split(), sink).run())
+    asyncio.run(Pipeline(loader_for(source), stage, Split(), sink).run())
     print(sink.size)
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from itertools import islice
+
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
@@ -13,7 +16,7 @@ from convert_large.pipeline.graph.walk import Walk
 from convert_large.pipeline.numbers import dtypes
 from convert_large.pipeline.numbers.sizes import GIB, format_size
 from convert_large.pipeline.plan import wrong_size
-from convert_large.pipeline.storage import Location, is_folder
+from convert_large.pipeline.storage import Location, files_below, is_folder
 from convert_large.pipeline.storage.extents import Extent, SourceFile
 from convert_large.stages.loader.varints import Varints
 from convert_large.stages.loader.wrong_formats import HEAD_SIZE, refuse_wrong_format
@@ -27,9 +30,7 @@ class ModelFile:
         with os_errors_as(ModelError, "read", path):
             names_a_folder = is_folder(path)
         if names_a_folder:
-            raise ModelError(
-                f"{path} is a folder. Name the .onnx file in it, or use `convert-large batch`."
-            )
+            raise ModelError(advice_for_folder(path))
         self.file = SourceFile(path)
         self._payloads = Markers[tuple[str, range]]()
         size = self.file.stamp.size
@@ -84,6 +85,18 @@ class ModelFile:
         if len(span) != tensor.nbytes:
             raise wrong_size(tensor, len(span))
         return Extent(self.file, span.start, len(span))
+
+
+def advice_for_folder(folder: Location) -> str:
+    with suppress(OSError):
+        files = (
+            file
+            for file in islice(files_below(folder), 1000)
+            if "/." not in str(file)[len(str(folder)) :]
+        )
+        if models := sorted(str(file) for file in files if file.name.endswith(".onnx")):
+            return f"{folder} is a folder. Name a model in it, such as {models[0]}."
+    return f"{folder} is a folder with no .onnx file, and no config.json beside safetensors."
 
 
 def check_model(model: ModelProto, label: str) -> None:

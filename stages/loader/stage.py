@@ -46,6 +46,8 @@ class Loader(Source):
         self._source = source if isinstance(source, ModelProto) else locate(source)
         if name is None:
             name = "model" if isinstance(self._source, ModelProto) else self._source.stem
+        self.path = None if isinstance(self._source, ModelProto) else self._source
+        """The file, if it is one."""
         self.stem, self._direct_io = name, direct_io
         self._base_dir = None if base_dir is None else locate(base_dir)
         self._chunk_size = parse_size(chunk_size, "chunk_size", minimum=PAGE)
@@ -77,13 +79,17 @@ class Loader(Source):
         for tensor in plan.tensors:
             if tensor.origin is None:
                 raise tensor.place.error("has no data")
-        self._files = [*files, *data_files.opened]
-        plan.source_files = {file.path: file.stamp.size for file in self._files}
-        plan.chunk_size = self._chunk_size
-        versions = [file.version for file in self._files]
-        if isinstance(source, ModelFile) and None not in versions:
-            stamps = checksums.hash_piece(f"[{', '.join(map(str, versions))}]".encode())
-            self.identity = {"source": source.file.path.name, "stamps": stamps}
+        stamps = self._adopt(plan, [*files, *data_files.opened])
+        if stamps and isinstance(source, ModelFile):
+            self.identity = {"source": files[0].path.name, "stamps": stamps}
+
+    def _adopt(self, plan: Plan, files: list[SourceFile]) -> str | None:
+        """Return a hash that changes with the files, if one can be had."""
+        self._files, plan.chunk_size = files, self._chunk_size
+        plan.source_files = {file.path: file.stamp.size for file in files}
+        versions = [file.version for file in files]
+        text = f"[{', '.join(map(str, versions))}]"
+        return None if None in versions else checksums.hash_piece(text.encode())
 
     def process(self, chunk: Chunk) -> None:
         self._read([chunk])

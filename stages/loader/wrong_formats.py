@@ -10,7 +10,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _EXPORT = "Export it to ONNX first."
 _SIGNATURES = {
     rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Unpack it or export it to ONNX.",
-    rb".{4}\0{4}\{": f"a safetensors file. {_EXPORT}",
+    rb".{4}\0{4}\{": "a safetensors file. Name the folder that holds it and its config.json.",
     rb"GGUF": f"a GGUF file. {_EXPORT}",
     rb"\x89HDF": f"an HDF5 file, such as a Keras model. {_EXPORT}",
     rb"\x80[\x02-\x05]": f"a Python pickle, such as an old PyTorch checkpoint. {_EXPORT}",

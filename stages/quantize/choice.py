@@ -236,5 +236,7 @@ class Choice:
         for step in self.anatomy.layers:
             # Scales are no weights, and nor are the sines and cosines that attention reads.
             if step not in served and not step.facts.packed and step.op != "GroupQueryAttention":
-                reason = self._weights.exact.get(step, f"this use in {step.op}")
+                reason = self._weights.exact.get(
+                    step, f"being read by {step.op} in a way that needs floats"
+                )
                 self._reasons |= {w: reason for w in step.weights if w not in self._reasons}

@@ -136,15 +136,9 @@ class Quantize(Stage):
 
     def _fill(self, chunk: Chunk, scheme: Scheme, outputs: dict[str, Chunk]) -> None:
         rows, first = chunk.values.reshape(-1, scheme.columns), chunk.start // scheme.columns
-        count = len(rows) * len(scheme.only or range(scheme.columns))
-        finding = Finding(outputs[CODES].tensor.name, f"quantized to int{scheme.bits}", count, 0.0)
+        known = None
         if scheme.rounded:
             blocks, known = self._applied.blocks(scheme, first, len(rows))
-            finding = replace(
-                finding,
-                output_error=known.output_error,
-                plain_output_error=known.plain_output_error,
-            )
         else:
             blocks = round_blocks(rows, first, scheme, {r: o.data for r, o in outputs.items()})
         if not math.isfinite(blocks.loss.norm):
@@ -153,4 +147,16 @@ class Quantize(Stage):
         for role, output in outputs.items():
             if not np.may_share_memory(parts[role], output.data):
                 output.values = parts[role]
-        outputs[CODES].findings.append(replace(finding, largest=blocks.largest, loss=blocks.loss))
+        if codes := outputs.get(CODES):  # On a cluster, they may lie in another worker's shard.
+            count = len(rows) * len(scheme.only or range(scheme.columns))
+            finding = Finding(
+                codes.tensor.name,
+                f"quantized to int{scheme.bits}",
+                count,
+                blocks.largest,
+                loss=blocks.loss,
+            )
+            errors = (known.output_error, known.plain_output_error) if known else (0.0, 0.0)
+            codes.findings.append(
+                replace(finding, output_error=errors[0], plain_output_error=errors[1])
+            )

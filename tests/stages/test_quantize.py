@@ -244,7 +244,7 @@ async def test_report_lists_what_was_skipped_and_why(out):
     report = await convert(model_of(nodes, constants, *ROWS), out, dtype="int4", keep="a")
     assert {finding.tensor: finding.reason for finding in report.left_alone} == {
         "a": "`keep`",
-        "left": "this use in MatMul",
+        "left": "being read by MatMul in a way that needs floats",
         "thin": "being too small to gain",
     }
 

@@ -6,6 +6,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Unpack
 
 from convert_large.jobs.batch.lists import read_list
@@ -19,6 +20,7 @@ from convert_large.jobs.garbage import Collector
 from convert_large.jobs.options import Options, with_defaults
 from convert_large.jobs.recipe import middle_stages
 from convert_large.jobs.resources import Resources, with_resources
+from convert_large.jobs.sources import loader_for
 from convert_large.pipeline import (
     ConversionError,
     Ended,
@@ -45,7 +47,6 @@ from convert_large.pipeline.storage import (
 from convert_large.pipeline.storage.access import Access
 from convert_large.pipeline.storage.boundary import Boundary
 from convert_large.pipeline.storage.folders import make_folder
-from convert_large.stages import Loader
 from convert_large.stages.loader.model_file import files_named_by
 
 # One model plans or commits while the other streams. Each more would cost a graph's memory.
@@ -195,13 +196,14 @@ class _Batch:
         if entry.error:
             relabel(Ended(""))
             return item
-        loader = Loader(entry.source, name=entry.target.stem, direct_io=self.options["direct_io"])
         try:
+            reading = partial(loader_for, entry.source, self.options, name=entry.target.stem)
+            loader = await self._resources.threads.run(reading)
             await self._resources.threads.run(self._mirror_folders, entry)
             resources = replace(self._resources, listeners=[relabel] if listeners else [])
             report = await convert_one(loader, target.parent, self.options, resources)
             if for_browser(self.options) and not (entry.root or report.dry_run):
-                await resources.threads.run(complete_folder, entry.source, report)
+                await resources.threads.run(complete_folder, loader.path, report)
         except Exception as error:
             # Its frames hold the model's graph, for as long as the report lives.
             traceback.clear_frames(error.__traceback__)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from convert_large.jobs.folders.side_files import is_side_file, named_by_genai
+from convert_large.jobs.sources import is_checkpoint
 from convert_large.pipeline import ModelError, OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.storage import Location, file_names, parents
@@ -20,6 +21,7 @@ _DATA = re.compile(r"\.onnx[._]data(_\d+)?$|\.manifest\.json$")
 @dataclass
 class Scan:
     models: list[Location] = field(default_factory=list)
+    checkpoints: list[Location] = field(default_factory=list)
     side_files: list[Location] = field(default_factory=list)
     earlier_outputs: list[Location] = field(default_factory=list)
     """Models that were converted from others in the folder."""
@@ -32,8 +34,11 @@ def scan(root: Location, output: Location) -> Scan:
     with os_errors_as(ModelError, "list", root):
         files = list(visible_files(root, output, lambda *problem: found.problems.append(problem)))
     models = [file for file in files if file.name.lower().endswith(".onnx")]
-    if not models and not found.problems:
-        found.problems.append((root, "holds no .onnx file"))
+    if not models:  # Beside an export, a checkpoint is only what that was made from.
+        folders = (file.parent for file in files if file.name == "config.json")
+        found.checkpoints = list(filter(is_checkpoint, folders))
+    if not (models or found.checkpoints or found.problems):
+        found.problems.append((root, "holds no .onnx file and no checkpoint"))
     skipped = _earlier_outputs(models, set(files))
     found.models = [model for model in models if model not in skipped]
     found.earlier_outputs = [model for model in models if model in skipped]

@@ -11,6 +11,7 @@ from pathlib import Path
 from convert_large.jobs.batch.scanning import Scan, scan
 from convert_large.jobs.folders.browser import browser_stem, for_browser, models_folder
 from convert_large.jobs.options import Options
+from convert_large.jobs.sources import is_checkpoint
 from convert_large.pipeline import ConversionError, ModelError, OutputError
 from convert_large.pipeline.storage import Location, file_names, is_folder
 from convert_large.pipeline.storage.folders import name_parts
@@ -54,6 +55,11 @@ def find_entries(
         if key in scans:
             depth = min(len(unique) > 1, len(parts))
             sources.append(_Argument(parts, depth, list(_entries(path, scans[key], options))))
+        elif is_checkpoint(path):  # On a web server, which lists no folder.
+            found = Scan(checkpoints=[path])
+            sources.append(
+                _Argument(parts, int(len(unique) > 1), list(_entries(path, found, options)))
+            )
         elif key not in covered:
             # URLs that differ only in their query are numbered, since a query may be secret.
             number = (str(seen[parts]),) if namesakes[parts] > 1 else ()
@@ -90,6 +96,8 @@ def _entries(root: Location, found: Scan, options: Options) -> Iterator[BatchFil
             found.earlier_outputs.append(file)
         else:
             yield BatchFile(file, target, root=root)
+    for folder in found.checkpoints:
+        yield BatchFile(folder, _placed(relative(folder) / file_names.model_name("model"), options))
     for file in found.side_files:
         yield BatchFile(file, relative(file), is_model=False, root=root)
     for file, problem in found.problems:

@@ -25,7 +25,7 @@ from convert_large.pipeline.numbers.sizes import MIB, format_size
 from convert_large.stages.quantize.calibration.moments import PANEL, SAMPLE
 from convert_large.stages.quantize.scheme import Scheme
 
-_LIBRARIES, _BANDS_AT_ONCE, _VALUES_AT_ONCE = 330 * MIB, 4, 5
+_LIBRARIES, _BANDS_AT_ONCE, _VALUES_AT_ONCE = 450 * MIB, 5, 5
 _EXPERTS_A_TOKEN = 4
 _PER_VALUE, _PER_WEIGHT = 3000, 3000
 """The passes over each input value and each weight take as long as so many operations."""
@@ -161,4 +161,4 @@ def _operations_a_second() -> float:
         start = time.perf_counter()
         matrix @ matrix
         seconds.append(time.perf_counter() - start)
-    return 2 * 1024**3 / min(seconds)
+    return 0.8 * 2 * 1024**3 / min(seconds)  # Narrow and transposed products are slower.

@@ -14,6 +14,7 @@ from convert_large.jobs.compare.metrics import Agreement
 from convert_large.jobs.compare.outputs import Expected
 from convert_large.jobs.compare.verdict import converted_type, judge, limits_for
 from convert_large.jobs.compare.watchers import FirstFaults, SourceValues
+from convert_large.jobs.sources import is_checkpoint, loader_for
 from convert_large.pipeline import ModelError, SettingsError
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.execution.inputs import Inputs, arrays_or_text, feeds_for
@@ -28,7 +29,6 @@ from convert_large.pipeline.numbers.dtypes import Array
 from convert_large.pipeline.numbers.sizes import GIB
 from convert_large.pipeline.running.threads import run_stoppable
 from convert_large.pipeline.storage import StrLocation, is_remote, locate
-from convert_large.stages import Loader
 
 Model = str | os.PathLike[str] | ModelProto
 
@@ -82,8 +82,8 @@ async def compare(
 
     def work(emit: Callable[..., None]) -> Comparison:
         import_onnxruntime()
-        first, second = LazyModel(Loader(source)), LazyModel(Loader(converted))
-        arrays = _arrays(first, inputs, tokenizer, seed or 0, [source, converted])
+        first, second = LazyModel(loader_for(source)), LazyModel(loader_for(converted))
+        arrays = _arrays(first, inputs, tokenizer, seed or 0, [first, second])
         feeds = feeds_for(second.graph, arrays)  # Find a mismatch before the long run, not after.
         try:
             results = run_model("source", first, arrays, values := SourceValues(), emit)
@@ -127,13 +127,13 @@ def _arrays(
     inputs: Inputs | None,
     tokenizer: StrLocation | None,
     seed: int,
-    paths: list[Model],
+    both: list[LazyModel],
 ) -> dict[str, Array]:
     given = made_up(model.graph, seed) if inputs is None else arrays_or_text(inputs)
     if isinstance(given, bytes):
         text, files = (
             decoded(given, inputs),
-            (locate(p) for p in paths if not isinstance(p, ModelProto)),
+            (file for lazy in both for file in list(lazy.source_files)[:1]),
         )
         given = tokens_of(
             text, locate(tokenizer) if tokenizer else tokenizer_beside(files), model.graph
@@ -150,6 +150,8 @@ def _why_not_whole(model: Model, lazy: LazyModel, *, forced: bool) -> str:
         return "its CPU provider cannot compute in BF16"
     if not isinstance(model, ModelProto) and is_remote(locate(model)):
         return "it is not on a local disk"
+    if not isinstance(model, ModelProto) and is_checkpoint(locate(model)):
+        return "it is a checkpoint"
     is_large = lazy.nbytes > _LARGEST_WHOLE and not forced
     return "it is larger than 2 GiB. `whole=True` does so anyway" if is_large else ""
 

@@ -13,7 +13,8 @@ from convert_large.jobs.garbage import Collector
 from convert_large.jobs.inspect.result import Inspection, summarise
 from convert_large.jobs.options import with_defaults
 from convert_large.jobs.recipe import DTYPES, middle_stages
-from convert_large.pipeline import ConversionError, Pipeline, Plan, Sink
+from convert_large.jobs.sources import loader_for
+from convert_large.pipeline import Chunk, ConversionError, Pipeline, Plan, Run, Sink, Source
 from convert_large.pipeline.events import Listener
 from convert_large.pipeline.numbers.sizes import Size
 from convert_large.pipeline.running.threads import Threads, in_own_task
@@ -44,7 +45,9 @@ async def inspect(
                 check_place(local_path(html, "`html`"), plan.source_files)
 
     async def run() -> Inspection:
-        loader, statistics = _LoadOnce(model), Checking(_PICTURES if html is not None else 0)
+        with Threads() as threads:
+            loader = _LoadOnce(await threads.run(loader_for, model))
+        statistics = Checking(_PICTURES if html is not None else 0)
         pipeline = Pipeline(
             loader, statistics, max_memory=max_memory, workers=workers, listeners=listeners
         )
@@ -66,18 +69,28 @@ async def inspect(
     return await in_own_task(run)
 
 
-class _LoadOnce(Loader):
+class _LoadOnce(Source):
     """Gives each later plan a copy of the first, as reading a graph may take many requests."""
 
+    borrows = True
     first: Plan | None = None
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self.concurrency = loader, loader.concurrency
 
     def plan(self, plan: Plan) -> None:
         if self.first is None:
-            super().plan(plan)
+            self._loader.plan(plan)
             self.first, self._origins = plan, [tensor.origin for tensor in plan.tensors]
         else:
             origins = iter(self._origins)
             plan.load(deepcopy(self.first.model), self.first.name, lambda _: next(origins))
+
+    def process(self, chunk: Chunk) -> None:
+        self._loader.process(chunk)
+
+    def finish(self, run: Run) -> None:
+        self._loader.finish(run)
 
 
 class _Measure(Sink):
@@ -87,7 +100,7 @@ class _Measure(Sink):
         self.size = GraphFile(plan).size + sum(plan.shards.values())
 
 
-async def _converted_size(loader: Loader, dtype: str) -> int | None:
+async def _converted_size(loader: Source, dtype: str) -> int | None:
     measure = _Measure()
     try:
         stages = middle_stages(with_defaults({"dtype": dtype}))

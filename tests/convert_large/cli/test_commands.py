@@ -2,6 +2,7 @@ import io
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from convert_large.cli import arguments, commands, progress
 from convert_large.pipeline import Advanced, Started
 from tests import processes, reference
 from tests.cases import INVALID, write_case
-from tests.models import holding, save
+from tests.models import ROWS, chain, holding, model_of, save, weight
 
 HOSTILE = "[bold red]x[/]\x1b[2J\x1b]0;title\x07\n:smile:\u202e"
 
@@ -35,7 +36,61 @@ def test_command_converts_and_summarises(source, out):
     reference.assert_converted(source, out / "model.onnx")
     assert "model_2.onnx.data" in result.stdout
     assert re.search(r"w4 +2 +-200000", result.stdout)
-    assert re.search("Bottleneck: (Loader|Clip|Writer)", result.stdout)
+    assert re.match(r"Wrote \S+: 1.5 MB -> 1.5 MB \(10\d%\)", result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "check"),
+    [
+        ("--no-clip", "No weight was rounded", "verify"),
+        ("--dtype fp16", "FP16 weights, and computes in FP16", "compare"),
+        ("--dtype int8", "8-bit weights", "compare"),
+    ],
+)
+def test_summary_says_what_came_out_and_gives_a_check_that_runs(flags, kind, check, cli, tmp_path):
+    model = model_of(chain("h = MatMul x a \n y = MatMul h b"), [*map(weight, "ab")], *ROWS)
+    source = save(model, tmp_path / "it's $HOME.onnx")
+    lines = cli(source, tmp_path / "an output", *flags.split())[1].splitlines()
+    program, *words = shlex.split(lines[2].removeprefix("To check it: "))
+    assert (kind in lines[1], program, words[0]) == (True, "convert-large", check)
+    assert cli(*words)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "ours"),
+    [
+        ("q4", "--dtype int4."),
+        ("q4f16", "--dtype int4 with --compute fp16"),
+        ("Q8_0", "--dtype int8"),
+        ("float16", "--dtype fp16"),
+        ("fp32", "leave out --dtype"),
+    ],
+)
+def test_other_tools_spellings_get_ours(given, ours, cli, source, out):
+    assert ours in cli(source, out, "--dtype", given)[2]
+
+
+def test_folder_gets_advice_that_fits_the_command(cli, source, out):
+    cli(source, out)
+    stderr = cli("compare", source, out)[2]
+    assert (str(out / "model.onnx") in stderr, "batch" in stderr) == (True, False)
+    assert "batch" in cli(source.parent, out)[2]
+
+
+def test_nothing_is_folded_or_pushed_out_at_80_columns(tmp_path, monkeypatch):
+    name, environment = "layer." * 30 + "end", os.environ | {"FORCE_COLOR": "1", "COLUMNS": "80"}
+    source = save(holding({name: np.full(999, -1e38, np.float32)}), tmp_path / "m.onnx")
+    out = tmp_path / ("long" * 20)
+    assert str(out / "m.onnx") in processes.run("batch", source, out, env=environment).stdout
+    assert re.search(
+        r"\n  layer\S+\.\.\.\S+end +999", processes.run(source, out, env=environment).stdout
+    )
+    monkeypatch.setenv("TERM", "xterm")
+    console = Console(file=io.StringIO(), force_terminal=True, width=80, color_system="standard")
+    with progress.Progress(console) as display:
+        display(Started(name, 282 * 10**9, 0))
+        display(Advanced(name, 141 * 10**9, name, "m_0.onnx.data"))
+    assert console.file.getvalue().count("━") >= 15
 
 
 @pytest.mark.parametrize("name", INVALID)
@@ -84,7 +139,7 @@ def test_json_quiet_dry_run_and_copy(cli, source, out, tmp_path):
 def test_batch_and_verify_tell_failures_in_table_and_exit_code(cli, source, out, tmp_path):
     code, stdout, stderr = cli("batch", source, tmp_path / "lost.onnx", "--workers", 1, out)
     assert code == 1
-    assert re.search(r"model\.onnx +converted.*\n.*lost\.onnx +failed", stdout)
+    assert re.search(r"converted +1.5 MB -> 1.5 MB.*model\.onnx\n +failed .*lost\.onnx", stdout)
     assert "lost.onnx: No such file" in stderr
     assert cli("verify", out)[0] == 0
     with (out / "model_0.onnx.data").open("r+b") as file:

@@ -87,6 +87,6 @@ def test_summary_begins_with_how_much_stayed_float(tmp_path, out):
     model = model_of(chain("h = MatMul x a \n y = MatMul h b"), [*map(weight, "ab")], *ROWS)
     result = processes.run(save(model, tmp_path / "m.onnx"), out, "--dtype", "int4", "--keep", "a")
     assert (
-        result.stdout.splitlines()[1]
+        result.stdout.splitlines()[2]
         == "50% of the weights stayed float, most of them because of --keep."
     )

@@ -14,6 +14,7 @@ from convert_large.stages.loader.model_file import ModelFile
 from tests import processes, reference
 from tests.cases import VALID, write_case
 from tests.models import contents, holding, layered, save
+from tests.stages.calibration.models import language_model
 
 HOSTILE = "</td></script><img src=x onerror=alert(1)>{{7*7}}\"'"
 
@@ -141,3 +142,24 @@ def test_page_works_offline_in_chromium(troubled, tmp_path):
         assert names.all_inner_texts() == ["column"]
         assert surprises == []
         browser.close()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"uniform_bits": True}, {"target": "onnx"}, {"round_activations": False}],
+    ids=str,
+)
+async def test_quantizing_changes_no_count_of_parameters(options, tmp_path):
+    source = language_model(tmp_path / "bytes")
+    report = await convert(source, tmp_path / "out", dtype="int4", **options)
+    before, after = await inspect(source), await inspect(report.model)
+    assert after.parameters == pytest.approx(before.parameters, rel=0.005)
+
+
+async def test_inputs_outputs_and_a_telling_title_are_shown(tmp_path):
+    source = language_model(tmp_path / "bytes/onnx")
+    shown = processes.run("inspect", source, "--html", tmp_path / "page.html").stdout
+    assert shown.startswith("bytes: ")
+    assert "Inputs: input_ids (int64 [batch, tokens])" in shown
+    assert "Outputs: logits (float32 [batch, tokens, 257])" in shown
+    assert "<title>bytes: inspection" in (tmp_path / "page.html").read_text("utf-8")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import distributed
 import numpy as np
 import psutil
 import pytest
@@ -198,7 +199,10 @@ convert_sync(sys.argv[1], sys.argv[2], dtype="int4", calibrate=sys.argv[4])
 
 async def test_run_killed_at_random_points_ends_with_the_same_bytes(model, tmp_path, out):
     np.savez(data := tmp_path / "ids.npz", input_ids=np.arange(1500).reshape(-1, 500) % 251)
-    await convert(model, tmp_path / "whole", dtype="int4", calibrate=data)
+    # In a process like the others, as the bytes depend on how many threads BLAS has.
+    assert not processes.run(
+        model, tmp_path / "whole", "--dtype=int4", "--calibrate", data
+    ).returncode
     points, kills = random.Random(0), 0
     for allowance in range(20, 1000, 12):
         command = [
@@ -234,6 +238,18 @@ async def test_hand_built_pipeline_and_batch_give_the_same(model, tmp_path, out)
     assert (await run(model, "own")).files[1].path.read_bytes() == whole.files[1].path.read_bytes()
     with pytest.raises(SettingsError, match="not what it was in calibration"):
         await run(model, "changed", Map(lambda chunk: chunk.values * 2))
+
+
+async def test_cluster_gives_the_same(model, tmp_path, out):
+    options = {
+        "dtype": "int4",
+        "calibrate": {"input_ids": FEEDS["input_ids"]},
+        "max_shard_size": "20kB",
+    }
+    await convert(model, tmp_path / "whole", **options)
+    with distributed.Client(processes=False, n_workers=1, dashboard_address=None) as client:
+        await convert(model, out, cluster=client, **options)
+    assert contents(out) == contents(tmp_path / "whole")
 
 
 async def test_remote_output_is_calibrated(bucket, model, tmp_path, s3, monkeypatch):
