@@ -34,7 +34,7 @@ from tests.checkpoints import tiny
 
 TOLERANCE, FORMS = 1e-3, ("fused", "standard")
 MATCHES, REFUSED, WRONG, UNTRIED = "matches", "refused", "wrong", "no tiny model"
-LONG = {"factor": 8.0, "original_max_position_embeddings": 8}
+LONG = {"factor": 128.0, "original_max_position_embeddings": 8}
 ROPES = [
     {"rope_type": "linear", "factor": 4.0},
     {"rope_type": "dynamic", "factor": 4.0},

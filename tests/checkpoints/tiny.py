@@ -22,7 +22,7 @@ SIZES = {
     "num_local_experts num_experts n_routed_experts moe_num_experts": 4,
     "num_experts_per_tok moe_k": 2,
     "n_group topk_group first_k_dense_replace max_window_layers": 1,
-    "max_position_embeddings n_positions": 64,
+    "max_position_embeddings n_positions": 1024,
     "bos_token_id": 1,
     "eos_token_id": 2,
     "pad_token_id": 0,

@@ -66,7 +66,7 @@ class View:
         shape, strides = self._axes()
         if strides in ((), (1,)):
             return self.base.read(self.offset + start, out, fetch)
-        rows, skipped = _rows_of(shape, start, out.size)
+        rows, skipped = rows_of(shape, start, out.size)
         shape = len(rows), *shape[1:]
         values = np.empty(_span(shape, strides), np.float32)
         self.base.read(self.offset + rows.start * strides[0], values, fetch)
@@ -110,7 +110,7 @@ class Joined:
                     part.read(max(start, 0), piece, fetch)
                 start -= width
         else:
-            rows, skipped = _rows_of((lines, sum(widths)), start, out.size)
+            rows, skipped = rows_of((lines, sum(widths)), start, out.size)
             pieces = [np.empty((len(rows), width), np.float32) for width in widths]
             for part, piece in zip(self.parts, pieces, strict=True):
                 part.read(rows.start * piece.shape[1], piece.reshape(-1), fetch)
@@ -126,7 +126,7 @@ class Joined:
         return max(count, *(part.reach(min(count, math.prod(part.shape))) for part in self.parts))
 
 
-def _rows_of(shape: tuple[int, ...], start: int, count: int) -> tuple[range, int]:
+def rows_of(shape: tuple[int, ...], start: int, count: int) -> tuple[range, int]:
     """Return the rows that hold a run of values, and how many values precede it in the first."""
     width = math.prod(shape[1:])
     return range(start // width, -(-(start + count) // width)), start % width

@@ -13,6 +13,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 if __name__ == "__main__":
     gc.disable()  # Much of the time would go to looking through the imported modules.
@@ -23,7 +24,7 @@ import transformers
 from mobius.integrations.ort_genai import write_ort_genai_config
 
 Tracing = runpy.run_path(str(Path(__file__).with_name("tracing.py")))["Tracing"]
-mend = runpy.run_path(str(Path(__file__).with_name("mending.py")))["mend"]
+rotary = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("rotary.py"))))
 tidy = runpy.run_path(str(Path(__file__).with_name("tidying.py")))["tidy"]
 _LARGE = 64 * 1024
 _GENAI_TYPES = ("llama", "mistral", "qwen2", "gemma", "phi", "phi3")  # It refuses unknown ones.
@@ -40,27 +41,37 @@ def build(folder, request):
     # Apart, the values' projection can get more bits than those of the queries and keys.
     settings = {"name": "apart", "qkv_pack_dtypes": frozenset()}
     mobius.register_ep(dataclasses.replace(mobius.get_ep("cpu"), **settings), overwrite=True)
-    kind = mobius.registry.get(request["config"]["model_type"])
-    package = mobius.build(
-        str(folder),
-        module_class=kind,
-        dtype="f32",
-        load_weights=False,
-        trust_remote_code=False,
-        execution_provider="onnx-standard" if standard else "apart",
-    )
+    modules = []
+
+    class Kept(mobius.registry.get(request["config"]["model_type"])):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            modules.append(self)
+
+    with rotary.deferred(config) as tables:
+        package = mobius.build(
+            str(folder),
+            module_class=Kept,
+            dtype="f32",
+            load_weights=False,
+            trust_remote_code=False,
+            execution_provider="onnx-standard" if standard else "apart",
+        )
     if len(package) != 1:
         raise RefusedError(f"it has several parts: {', '.join(package)}")
     (model,) = package.values()
-    tracing, module = Tracing(), kind(package.config)
+    tracing, (module,) = Tracing(), modules
     weights = {name: tracing.stored(name, shape) for name, shape in request["shapes"].items()}
     with tracing:
         weights = getattr(module, "preprocess_weights", dict)(weights)
     tidy(model, standard)
-    mend(model.graph, config)
+    if scalar := getattr(config, "query_pre_attn_scalar", None):  # Overlooked in Gemma 3 27B.
+        for node in (n for n in model.graph if n.op_type in ("Attention", "GroupQueryAttention")):
+            node.attributes["scale"] = ir.AttrFloat32("scale", scalar**-0.5)
     views = point_at(model.graph, weights, tracing)
     answer = {"views": views, "files": runtime_files(package, folder, request)}
-    answer["constants"] = save(model, views, folder)
+    answer["waves"] = rotary.waves_in(model.graph, tables)
+    answer["constants"] = save(model, {*views, *answer["waves"]}, folder)
     return answer
 
 
@@ -150,15 +161,17 @@ def runtime_files(package, folder, request):
     return made
 
 
-def save(model, views, folder):
-    """Write the graph, and return where its large constants, such as rotary tables, lie."""
+def save(model, streamed, folder):
+    """Write the graph, and return where its other large constants lie."""
     places = {}
     with (folder / "constants").open("wb") as file:
         for name, value in model.graph.initializers.items():
-            if name not in views and value.const_value.nbytes > _LARGE:
+            if name not in streamed and value.const_value.nbytes > _LARGE:
+                if not all(value.const_value.numpy().strides):
+                    raise RefusedError(f"its table {name!r} cannot be computed")
                 places[name] = file.tell()
                 file.write(value.const_value.tobytes())
-            if name in views or name in places:
+            if name in streamed or name in places:
                 value.const_value = ir.ExternalTensor(
                     "", 0, 0, value.dtype, shape=value.shape, name=name
                 )
