@@ -44,7 +44,10 @@ class _Model:
         since, done_then = self.samples[0]
         rate = (self.done - done_then) / max(time.monotonic() - since, 1e-3)
         text = f"{self.done * 100 // max(self.total, 1):3}%  "
-        left = f"{timedelta(seconds=round((self.total - self.done) / rate))} left" if rate else ""
+        is_known = rate and (self.unit == "byte" or self.done * 100 >= self.total)
+        left = (
+            f"{timedelta(seconds=round((self.total - self.done) / rate))} left" if is_known else ""
+        )
         if self.unit == "node":
             return f"{text}{self.done:,} of {count(self.total, self.unit)}"
         if self.unit == "byte":

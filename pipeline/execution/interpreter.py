@@ -23,12 +23,15 @@ from convert_large.pipeline.execution.loops import LOOPS
 from convert_large.pipeline.graph.editing import body
 from convert_large.pipeline.graph.order import reads
 from convert_large.pipeline.graph.walk import Node, Scope
-from convert_large.pipeline.numbers.dtypes import Array, numpy_dtype
+from convert_large.pipeline.numbers.casts import cast
+from convert_large.pipeline.numbers.dtypes import Array, data_type_of, numpy_dtype
+from convert_large.pipeline.numbers.limits import LARGEST, within
 
 Observer = Callable[[Node, str, Array, bool], None]
 """Gets each float result: its node, its name, its values, and whether storing them overflowed."""
 
 Values = ChainMap[str, Any]
+_FEW = 1024
 
 
 class Execution:
@@ -96,9 +99,7 @@ class Execution:
             return value
         overflowed = False
         if dtype is not None and value.dtype == np.float32:
-            with np.errstate(over="ignore", invalid="ignore"):
-                wide, value = value, value.astype(dtype)
-            overflowed = bool(np.isinf(value).sum() > np.isinf(wide).sum())
+            value, overflowed = _narrowed(value, dtype)
         self._observe(node, name, value, overflowed)
         return value
 
@@ -145,6 +146,18 @@ def run_model(
     outputs = Execution(model, observe, on_node).run(feeds_for(graph, arrays))
     emit(Ended(label))
     return outputs
+
+
+def _narrowed(wide: Array, dtype: np.dtype[Any]) -> tuple[Array, bool]:
+    """Return the values in a half type, and whether that made any infinite."""
+    if wide.size > _FEW and within(
+        flat := np.ravel(wide), LARGEST[data_type := data_type_of(dtype)]
+    ):
+        cast(flat, narrow := np.empty(wide.size, dtype), data_type)  # Ten times as quick.
+        return narrow.reshape(wide.shape), False
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = wide.astype(dtype)
+    return narrow, bool(np.isinf(narrow).sum() > np.isinf(wide).sum())
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 """Time convert-large beside its peers: `conversion.py SCRATCH_FOLDER [SCENARIO...]` (Linux).
 
 Every contestant is a whole process, timed until its output is synced. They take turns, and the
-table shows medians. The scratch folder needs 20 GB, and is emptied afterwards.
+table shows medians. The scratch folder needs 20 GB, and is emptied afterwards. It needs the
+`checkpoint` extra, and the peers.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 SCRIPTS = Path(__file__).parents[1]
 PACKAGE = [SCRIPTS.parent / "convert_large" / part for part in ("", "pipeline", "stages")]
 OURS = "convert-large"
@@ -46,12 +48,29 @@ def cp(model, out):
     return ["cp", "-r", "--reflink=never", model.parent, out]
 
 
-API = python("from convert_large import convert_sync\nconvert_sync(*sys.argv[1:])")
-PIPELINE = python(
-    "import asyncio\n"
-    "from convert_large.pipeline import Pipeline\n"
-    "from convert_large.stages import Clip, Loader, Split, Writer\n"
-    "asyncio.run(Pipeline(Loader(sys.argv[1]), Clip(), Split(), Writer(sys.argv[2])).run())"
+def interfaces(stage, source="Loader", before="", **options):
+    """The same job through the command, `convert()` and a hand-built pipeline."""
+    path = (lambda model: model.parent) if source == "Checkpoint" else (lambda model: model)
+    ways = {
+        OURS: ours(*(f"--{name}={value}" for name, value in options.items())),
+        "convert()": python(
+            f"import convert_large as c\nc.convert_sync(*sys.argv[1:], **{options})"
+        ),
+        "Pipeline": python(
+            "import asyncio, convert_large as c, convert_large.stages as s\n"
+            f"source = s.{source}(sys.argv[1])\n{before}\n"
+            f"stages = source, s.{stage}, s.Split(), s.Writer(sys.argv[2])\n"
+            "asyncio.run(c.pipeline.Pipeline(*stages).run())"
+        ),
+    }
+    return {name: lambda m, out, way=way: way(path(m), out) for name, way in ways.items()}
+
+
+CALIBRATED = interfaces(
+    "Quantize(calibration=found.weights)",
+    before="found = asyncio.run(c.calibrate_weights(source, s.Quantize(), 'auto', sys.argv[2]))",
+    dtype="int4",
+    calibrate="auto",
 )
 MODELS = {
     "4gb": ["--size", "1b", "--layers", "8"],
@@ -70,41 +89,36 @@ class Scenario:
 
 
 FAST_PEERS = {"cp": cp, "onnx-ir": peer("onnx_ir")}
+CLIP, FP16 = interfaces("Clip()"), interfaces("Cast()", dtype="fp16")
+INT4 = interfaces("Quantize()", dtype="int4")
 SCENARIOS = {
     "main": Scenario(
         "4gb",
         {
-            OURS: ours(),
+            **CLIP,
             "bare direct copy": peer("direct_copy"),
             **FAST_PEERS,
             "load all": peer("load_all"),
         },
     ),
-    "interfaces": Scenario("4gb", {OURS: ours(), "convert()": API, "Pipeline": PIPELINE}),
+    "fp16": Scenario(
+        "4gb", {**FP16, "onnx-ir": peer("onnx_ir_cast"), "onnxruntime": peer("ort_float16")}
+    ),
+    "int4": Scenario("4gb", {**INT4, "onnxruntime": peer("ort_int4")}),
+    "small": Scenario("100mb", {**CLIP, "load + save": peer("load_save")}),
+    "small-fp16": Scenario("100mb", {**FP16, "onnxruntime": peer("ort_float16")}),
+    "small-int4": Scenario("100mb", {**INT4, "onnxruntime": peer("ort_int4")}),
+    "small-calibrated": Scenario("100mb", CALIBRATED),
+    "checkpoint": Scenario("checkpoint", interfaces("Cast()", "Checkpoint", dtype="fp16")),
     "warm": Scenario("4gb", {OURS: ours(), **FAST_PEERS}, cold=False),
     "buffered": Scenario("4gb", {OURS: ours("--no-direct-io"), **FAST_PEERS}),
     "inline": Scenario("inline", {OURS: ours(), **FAST_PEERS, "load + save": peer("load_save")}),
-    "fp16": Scenario(
-        "4gb",
-        {
-            OURS: ours("--dtype", "fp16"),
-            "onnx-ir": peer("onnx_ir_cast"),
-            "onnxruntime": peer("ort_float16"),
-        },
-    ),
-    "small-fp16": Scenario(
-        "100mb", {OURS: ours("--dtype", "fp16"), "onnxruntime": peer("ort_float16")}
-    ),
-    "int4": Scenario("4gb", {OURS: ours("--dtype", "int4"), "onnxruntime": peer("ort_int4")}),
     "files": Scenario("files", {OURS: ours(), **FAST_PEERS}),
     "batch": Scenario("200 models", {OURS: batch, "load + save": peer("load_save_each")}),
-    "from-fp16": Scenario("fp16", {OURS: ours("--dtype", "bf16"), "onnx-ir": peer("onnx_ir_bf16")}),
     "from-bf16": Scenario("bf16", {OURS: ours("--dtype", "fp16"), "onnx-ir": peer("onnx_ir_cast")}),
     "reading": Scenario(
         "4gb", {OURS: ours(), "inspect": inspect(), "inspect --html": inspect(html=True)}
     ),
-    "small": Scenario("100mb", {OURS: ours(), "load + save": peer("load_save")}),
-    "small-warm": Scenario("100mb", {OURS: ours(), "load + save": peer("load_save")}, cold=False),
 }
 
 
@@ -136,7 +150,10 @@ def measure(command, out):
 def make(model, scratch):
     if (folder := scratch / model).exists():
         return folder
-    if model in ("fp16", "bf16"):
+    if model == "checkpoint":
+        maker = [sys.executable, SCRIPTS / "models/make_checkpoint.py", folder, "--size", "1b"]
+        subprocess.run(maker, check=True)
+    elif model == "bf16":
         convert = ours("--dtype", model, "--quiet")(make("4gb", scratch) / "model.onnx", folder)
         subprocess.run(convert, check=True)
     else:
@@ -170,6 +187,19 @@ def run(name, scenario, folder, out, rounds):
         )
 
 
+def comparing(folder, scratch):
+    """Beside the least that any comparison takes: a default session for each of the two models."""
+    half, inputs = scratch / f"{folder.name}-fp16/model.onnx", folder / "inputs.npz"
+    subprocess.run(ours("--dtype", "fp16", "-q")(folder / "model.onnx", half), check=True)
+    both = python(
+        "import numpy, onnxruntime\n"
+        f"for model in (sys.argv[1], {str(half)!r}):\n"
+        f"    onnxruntime.InferenceSession(model).run(None, dict(numpy.load({str(inputs)!r})))"
+    )
+    compare = [COMMAND, "compare", "--inputs", inputs]
+    return Scenario("", {OURS: lambda model, out: [*compare, model, half], "two sessions": both})
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path, help="a folder on the disk to measure")
@@ -191,6 +221,16 @@ def main():
             peers = {"onnx-ir": peer("onnx_ir_cast"), "onnxruntime": peer("ort_float16")}
             half = Scenario("", {OURS: ours("--dtype", "fp16"), **peers})
             run(f"{folder.name} to fp16", half, folder, out, args.rounds)
+            integers = Scenario("", {OURS: INT4[OURS], "onnxruntime": peer("ort_int4")})
+            run(f"{folder.name} to int4", integers, folder, out, args.rounds)
+            if (folder / "inputs.npz").exists():
+                run(
+                    f"{folder.name}, compared",
+                    comparing(folder, Path(scratch)),
+                    folder,
+                    out,
+                    args.rounds,
+                )
         for name in args.scenarios or ([] if args.model else SCENARIOS):
             run(name, SCENARIOS[name], make(SCENARIOS[name].model, Path(scratch)), out, args.rounds)
 

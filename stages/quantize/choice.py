@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -160,6 +161,8 @@ class Choice:
             return "a training graph"
         if any(self._settings.keep.holds(step.node, place) for step in (site.step, *site.layers)):
             return "`keep`"
+        if site.kind is Kind.TABLE and (site.node.inputs[1], scheme.source[0]) in self._coded_rows:
+            return "being the scales of a quantized table"
         if site.weight in self._weights.overridable:
             return "being an input's default"
         if reason := next((exact[step] for step in site.layers if step in exact), ""):
@@ -171,6 +174,20 @@ class Choice:
         if target and not target.takes("constant", scheme.data_type(CODES)):
             return f"the target {target.name}"
         return ""
+
+    @cached_property
+    def _coded_rows(self) -> set[tuple[str, int]]:
+        """The indices with which tables of bytes are read, each with the table's length."""
+        graph = self.graph
+        nodes = (node for nodes in graph.order.values() for node in nodes if node.facts.looks_up)
+        tables = ((node, node.scope.resolve(node.inputs[0])) for node in nodes if node.inputs[1:])
+        return {
+            (node.inputs[1], graph.shapes[table][0])
+            for node, table in tables
+            if table in graph.constants
+            and len(graph.shapes[table]) > 1
+            and graph.types[table] in (TensorProto.UINT8, TensorProto.INT8)
+        }
 
     def _has_kernel(self, site: Site) -> bool:
         op = {Kind.PRODUCT: "MatMulNBits", Kind.EXPERTS: "QMoE"}.get(site.kind)

@@ -92,6 +92,13 @@ async def test_resumed_run_does_not_build_again(llama, tmp_path, out, builds):
     )
 
 
+async def test_folder_for_transformers_js(llama, out):
+    report = await convert(llama, out, dtype="int4", naming="transformers-js")
+    assert {"config.json", "tokenizer.json", "onnx/model_q4.onnx"} < set(contents(out))
+    assert "[batch_size, " in (await inspect(report.model)).inputs["past_key_values.0.key"]
+    assert (await convert(llama, out, dtype="int4", naming="transformers-js")).effort.up_to_date
+
+
 async def test_inspect_counts_what_transformers_does(tmp_path):
     model = tiny.save("gpt2", tmp_path / "gpt")
     result = await inspect(tmp_path / "gpt")

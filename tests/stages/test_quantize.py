@@ -366,3 +366,18 @@ def test_kernel_reads_every_finite_half_value_exactly(dtype):
     scheme = Scheme(rows.shape, 1, 8, 32, False, Layout.PACKED, TensorProto.FLOAT)
     blocks = (round_blocks(r, 0, scheme, {}) for r in (rows, rows.astype("f4")))
     np.testing.assert_equal(*(laid_out(some, 32, scheme) for some in blocks))
+
+
+@pytest.mark.parametrize("target", [None, "onnx"])
+@pytest.mark.parametrize("tied", [False, True])
+async def test_quantizing_twice_changes_nothing_more(tied, target, tmp_path):
+    random, width = np.random.default_rng(0), 1024  # Its table has 32 scales to a row.
+    constants = [tensor(name, random.standard_normal((512, width)) / 30) for name in "te"]
+    text = "r = Gather e x \n n = LayerNormalization r g \n h = Transpose {} \n y = MatMul n h"
+    shapes = {"x": (TensorProto.INT64, [4])}, {"y": [4, 512]}
+    model = model_of(
+        chain(text.format("te"[tied])), [*constants[tied:], tensor("g", np.ones(width))], *shapes
+    )
+    first = await convert(model, tmp_path / "first", dtype="int4", target=target)
+    second = await convert(first.model, tmp_path / "second", dtype="int4", target=target)
+    assert (bool(first.changed), second.changed) == (True, ())

@@ -14,7 +14,7 @@ from convert_large.jobs.batch.sources import BatchFile, find_entries
 from convert_large.jobs.blocking import blocking
 from convert_large.jobs.convert import convert_one, shareable
 from convert_large.jobs.folders.browser import MODELS, complete_folder, for_browser
-from convert_large.jobs.folders.configs import CONFIG, Counts
+from convert_large.jobs.folders.configs import CONFIG, TEMPLATE, TOKENIZER_CONFIG, Counts
 from convert_large.jobs.folders.side_files import copy_side_file
 from convert_large.jobs.garbage import Collector
 from convert_large.jobs.options import Options, with_defaults
@@ -40,6 +40,7 @@ from convert_large.pipeline.storage import (
     StrLocation,
     checks,
     exists,
+    is_file,
     is_remote,
     locate,
     parents,
@@ -232,13 +233,24 @@ class _Batch:
         if entry.error:
             return item
         try:
-            if entry.root and entry.source not in Boundary(entry.root, converted):
+            boundary = Boundary(entry.root or entry.source.parent, converted)
+            if entry.source not in boundary:
                 raise ModelError(
                     f"{entry.source} is a link out of its folder, so it was not copied."
                 )
             self._mirror_folders(entry)
             settings = {"overwrite": self.options["overwrite"], "dry_run": self.options["dry_run"]}
-            copy_side_file(item.source, item.target, counts, **settings)
+            template = entry.source.with_name(TEMPLATE)
+            is_wanted = for_browser(self.options) and entry.source.name == TOKENIZER_CONFIG
+            with os_errors_as(ModelError, "read", template):
+                has_template = is_wanted and is_file(template) and template in boundary
+            copy_side_file(
+                item.source,
+                item.target,
+                counts,
+                template=template if has_template else None,
+                **settings,
+            )
         except ConversionError as error:
             return replace(item, error=error)
         return item

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from convert_large.pipeline.numbers.casts import widened
 from convert_large.pipeline.numbers.dtypes import Array
 
-_BLOCK = 2**20
+_BLOCK = 2**16  # Its float64 copies stay in the cache.
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,21 @@ def agreement(name: str, source: Array, converted: Array, *, logits: bool) -> Ag
         with np.errstate(invalid="ignore"):
             a, b = (side[start : start + step].astype(np.float64) for side in rows)
         finite = np.isfinite(a) & np.isfinite(b)
-        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
-        non_finite += int(np.count_nonzero(broken := differs & ~finite))
-        wrong += int(np.count_nonzero(differs))
-        if logits:  # A row with a new NaN predicts nothing.
-            sound = np.flatnonzero(~broken.any(1))
-            sums[4:] += _logit_sums(*(np.where(finite, side, -1e30)[sound] for side in (a, b)))
-            sound_rows += sound.size
-        a, b = a[finite], b[finite]
-        sums[:4] += a @ b, a @ a, b @ b, (a - b) @ (a - b)
+        if is_sound := finite.all():
+            wrong += int(np.count_nonzero(a != b))
+            sides = a, b
+        else:
+            differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+            non_finite += int(np.count_nonzero(broken := differs & ~finite))
+            wrong += int(np.count_nonzero(differs))
+            sound = ~broken.any(1)  # A row with a new NaN predicts nothing.
+            sides = np.where(finite, a, -1e30)[sound], np.where(finite, b, -1e30)[sound]
+        if logits:
+            sums[4:] += _logit_sums(*sides)
+            sound_rows += len(sides[0])
+        a, b = (a.ravel(), b.ravel()) if is_sound else (a[finite], b[finite])
+        # Unlike `@`, these wake no threads.
+        sums[:4] += [np.einsum("i,i", x, y) for x, y in ((a, b), (a, a), (b, b), (a - b,) * 2)]
         largest = max(largest, float(np.abs(a - b).max(initial=0)))
     dot, source_square, converted_square, error_square, same_top, divergence = sums.tolist()
     lengths = math.sqrt(source_square) * math.sqrt(converted_square)
@@ -85,20 +92,18 @@ def perplexity(logits: Array, tokens: Array, scored: Array) -> float | None:
     total = 0.0
     with np.errstate(all="ignore"):
         for row, position in zip(*np.nonzero(scored), strict=True):
-            shares = _log_softmax(logits[row, position, None].astype(np.float64))
-            total -= shares[0, tokens[row, position + 1]]
+            values = widened(logits[row, position])
+            values = values - values.max()
+            total += (
+                np.log(np.exp(values).sum(dtype=np.float64)) - values[tokens[row, position + 1]]
+            )
         result = float(np.exp(total / scored.sum()))
     return result if math.isfinite(result) else None
 
 
 def _logit_sums(source: Array, converted: Array) -> tuple[float, float]:
-    p, q = _log_softmax(source), _log_softmax(converted)
-    return float((source.argmax(1) == converted.argmax(1)).sum()), float(
-        (np.exp(p) * (p - q)).sum()
-    )
-
-
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(1, keepdims=True)
-    result: Array = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
-    return result
+    p, q = (side - side.max(1, keepdims=True) for side in (source, converted))
+    shares = np.exp(p)
+    totals = shares.sum(1)
+    divergences = np.einsum("ij,ij->i", shares, p - q) / totals + np.log(np.exp(q).sum(1) / totals)
+    return float((source.argmax(1) == converted.argmax(1)).sum()), float(divergences.sum())

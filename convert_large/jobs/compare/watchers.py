@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import lru_cache
 
 import numpy as np
 
@@ -26,7 +27,7 @@ class SourceValues:
         self._seen[name] += 1
         if self._seen[name] <= _ITERATIONS:
             self.samples[name, self._seen[name]] = value.shape, _sample(value)
-        if not np.isfinite(value).all():
+        if not _is_finite(value):
             self.non_finite.add(name)
 
 
@@ -42,7 +43,7 @@ class FirstFaults:
     def __call__(self, node: Node, name: str, value: Array, overflowed: bool) -> None:
         self._seen[name] += 1
         was_finite = (name, 1) in self._source.samples and name not in self._source.non_finite
-        if not self.overflow and (overflowed or (was_finite and not np.isfinite(value).all())):
+        if not self.overflow and (overflowed or (was_finite and not _is_finite(value))):
             self.overflow = describe(node)
         known = self._source.samples.get((name, self._seen[name]))
         if known and not self.divergence and _differ(known, value):
@@ -64,7 +65,17 @@ def _differ(known: tuple[tuple[int, ...], Array], value: Array) -> bool:
     return not error <= _DIVERGED * np.linalg.norm(expected[usable]) + 1e-6
 
 
+def _is_finite(value: Array) -> bool:
+    if value.dtype == np.float16:  # numpy has no vector code for it.
+        return bool((value.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
+    return bool(np.isfinite(value).all())
+
+
 def _sample(value: Array) -> Array:
-    indices = np.linspace(0, value.size - 1, min(value.size, _SAMPLE)).astype(np.intp)
     with np.errstate(invalid="ignore", over="ignore"):
-        return value.flat[indices].astype(np.float32)
+        return value.flat[_spread(value.size)].astype(np.float32)
+
+
+@lru_cache(256)
+def _spread(size: int) -> Array:
+    return np.linspace(0, size - 1, min(size, _SAMPLE)).astype(np.intp)

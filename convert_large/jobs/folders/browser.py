@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import TypeVar
 
-from convert_large.jobs.folders.configs import CONFIG, Counts, with_counts
+from convert_large.jobs.folders.configs import CONFIG, TEMPLATE, Counts, with_counts
 from convert_large.jobs.folders.side_files import copy_side_file, is_side_file, read_side_file
 from convert_large.jobs.options import Options
 from convert_large.pipeline import OutputError, Report
@@ -51,9 +51,12 @@ def complete_folder(source: Location | None, report: Report) -> None:
     files = sorted(home.iterdir()) if home and is_file(home / CONFIG) else []  # type: ignore[union-attr]
     boundary = Boundary(home, [source]) if home and source else ()
     files = [file for file in files if is_side_file(file) and is_file(file) and file in boundary]
+    template = next((file for file in files if file.name == TEMPLATE), None)
     with _merging, os_errors_as(OutputError, "write to", root):
         for file in (file for file in files if not exists(root / file.name)):
-            copy_side_file(file, root / file.name, None, overwrite=False, dry_run=False)
+            copy_side_file(
+                file, root / file.name, None, overwrite=False, dry_run=False, template=template
+            )
         present = read_side_file(root / CONFIG) if is_file(root / CONFIG) else b"{}"
         counts = Counts(True, {report.model.name: len(report.files) - 1})
         if (content := with_counts(present, present, counts, root / CONFIG)) != present:

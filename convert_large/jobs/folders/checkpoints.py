@@ -5,7 +5,13 @@ from __future__ import annotations
 import json
 
 from convert_large.jobs.folders.browser import MODELS, for_browser
-from convert_large.jobs.folders.configs import CONFIG, differ_only_in_counts
+from convert_large.jobs.folders.configs import (
+    CONFIG,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    differ_only_in_counts,
+    with_template,
+)
 from convert_large.jobs.folders.side_files import read_side_file
 from convert_large.jobs.options import Options
 from convert_large.pipeline import ModelError, OutputError, Plan, Stage
@@ -65,8 +71,11 @@ class SideFiles(Stage):
                         f"{home / name} is a link out of its folder. Put the file there."
                     )
                 files[name] = read_side_file(home / name)
-        made = {} if self._for_browser else self._checkpoint.runtime_files
-        made = {name: content for name, content in made.items() if name in (*files, _GENAI)}
+        if self._for_browser:
+            if TEMPLATE in files and TOKENIZER_CONFIG in files:
+                files[TOKENIZER_CONFIG] = with_template(files[TOKENIZER_CONFIG], files[TEMPLATE])
+            return files
+        made = {n: c for n, c in self._checkpoint.runtime_files.items() if n in (*files, _GENAI)}
         return files | {name: (json.dumps(c, indent=2) + "\n").encode() for name, c in made.items()}
 
     def _is_there(self, name: str, content: bytes) -> bool:

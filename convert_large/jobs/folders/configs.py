@@ -1,4 +1,4 @@
-"""Keep a transformers.js config's counts of data files true to the output folder."""
+"""What transformers.js needs in a folder's configs: counts of data files, and the chat template."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from convert_large.pipeline import ModelError
 
-CONFIG = "config.json"
+CONFIG, TOKENIZER_CONFIG, TEMPLATE = "config.json", "tokenizer_config.json", "chat_template.jinja"
 _SECTION, _KEY = "transformers.js_config", "use_external_data_format"
 
 
@@ -40,6 +40,14 @@ def with_counts(source: bytes, present: bytes | None, counts: Counts, path: obje
     if entries := entries | (counts.converted if counts.for_browser else {}):
         config[_SECTION][_KEY] = dict(sorted(entries.items()))
     return (json.dumps(config, indent=2) + "\n").encode()
+
+
+def with_template(tokenizer_config: bytes, template: bytes) -> bytes:
+    """transformers saves the template as a file of its own, where transformers.js does not look."""
+    with suppress(ValueError, RecursionError, TypeError):
+        if "chat_template" not in (config := json.loads(tokenizer_config)):
+            return json.dumps(config | {"chat_template": template.decode()}, indent=2).encode()
+    return tokenizer_config
 
 
 def differ_only_in_counts(*contents: bytes) -> bool:

@@ -5,7 +5,14 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 
-from convert_large.jobs.folders.configs import CONFIG, Counts, differ_only_in_counts, with_counts
+from convert_large.jobs.folders.configs import (
+    CONFIG,
+    TOKENIZER_CONFIG,
+    Counts,
+    differ_only_in_counts,
+    with_counts,
+    with_template,
+)
 from convert_large.pipeline import ModelError, OutputError
 from convert_large.pipeline.errors import os_errors_as
 from convert_large.pipeline.numbers.sizes import MIB
@@ -42,13 +49,20 @@ def copy_side_file(
     *,
     overwrite: bool,
     dry_run: bool,
+    template: Location | None = None,
 ) -> None:
-    """Copy a file, or with `counts` a transformers.js config that is to hold them."""
+    """Copy a file, or with `counts` a transformers.js config that is to hold them.
+
+    A chat `template` goes into a tokenizer's config.
+    """
     checks.check_spares_source([target], [source])
     original = read_side_file(source)
     with os_errors_as(OutputError, "copy to", target):
         present = read_side_file(target) if is_file(target) else None
         content = with_counts(original, present, counts, source) if counts else original
+        if template and target.name == TOKENIZER_CONFIG:
+            content = with_template(content, read_side_file(template))
+            overwrite |= present == original
         if present is not None:
             if present == content:
                 return

@@ -90,3 +90,16 @@ def test_summary_begins_with_how_much_stayed_float(tmp_path, out):
         result.stdout.splitlines()[2]
         == "50% of the weights stayed float, most of them because of --keep."
     )
+
+
+@pytest.mark.parametrize("job", [convert, convert_batch])
+async def test_chat_template_goes_where_transformers_js_looks(job, source, out):
+    files = {"config.json": "{}", "tokenizer_config.json": '{"a": 1}', "chat_template.jinja": "é"}
+    for name, text in files.items():
+        source.with_name(name).write_text(text, "utf-8")
+    for _ in range(2):
+        result = await job(
+            source if job is convert else source.parent, out, naming="transformers-js"
+        )
+        assert job is convert or result.ok
+    assert json.loads((out / "tokenizer_config.json").read_text()) == {"a": 1, "chat_template": "é"}

@@ -27,6 +27,9 @@ def tidy(model, standard):
     for part in (model, model.graph, *model.graph.all_nodes()):
         part.metadata_props.clear()  # They hold this machine's paths.
     model.graph.name = "main"
+    for value in (v for v in (*model.graph.inputs, *model.graph.outputs) if v.shape is not None):
+        # transformers.js sizes an empty cache by this name.
+        value.shape = ir.Shape(["batch_size" if size == "batch" else size for size in value.shape])
 
 
 def _spell_out(norm):
