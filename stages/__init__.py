@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from convert_large.stages.quantize import Quantize
     from convert_large.stages.statistics import Statistics
 else:
-    # The main job does not need these, and would take a tenth longer on a small model.
+    # The main job does not need these, and would take longer on a small model.
     _LATER = {
         "Cast": "cast",
         "Checkpoint": "loader.checkpoint.stage",

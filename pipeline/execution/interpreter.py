@@ -153,7 +153,7 @@ def _narrowed(wide: Array, dtype: np.dtype[Any]) -> tuple[Array, bool]:
     if wide.size > _FEW and within(
         flat := np.ravel(wide), LARGEST[data_type := data_type_of(dtype)]
     ):
-        cast(flat, narrow := np.empty(wide.size, dtype), data_type)  # Ten times as quick.
+        cast(flat, narrow := np.empty(wide.size, dtype), data_type)  # Far quicker than numpy.
         return narrow.reshape(wide.shape), False
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = wide.astype(dtype)

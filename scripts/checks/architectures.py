@@ -131,6 +131,8 @@ def survey(kind):
             good[form][name] += [value] + [other] * (result == MATCHES)
             bad[form][name] += [other] * (result == WRONG)
     safe = {f: {n: list(dict.fromkeys(good[f][n])) for n in bad[f] if bad[f][n]} for f in forms}
+    # A value that was both right and wrong depends on others, so that form is not taken at all.
+    safe = {f: s for f, s in safe.items() if not any(v in s[n] for n in s for v in bad[f][n])}
     counts[WRONG] += sum(result == WRONG for result, _ in first.values()) * bool(forms)
     return kind, *first[(forms or FORMS)[0]], counts, safe
 
@@ -165,9 +167,7 @@ def main():
             print(kind, outcome, why[:150].replace("\n", " "), dict(counts), safe or "", flush=True)
             outcomes[outcome] += 1
             varied += counts
-            table = {k: v for k, v in table.items() if k != kind} | (
-                {kind: safe} if outcome == MATCHES else {}
-            )
+            table = {k: v for k, v in table.items() if k != kind} | ({kind: safe} if safe else {})
     print(f"Architectures: {dict(outcomes)}\nTheir variations: {dict(varied)}")
     if args.write:
         lines = (f"  {json.dumps(kind)}: {json.dumps(table[kind])}" for kind in sorted(table))

@@ -96,7 +96,10 @@ def advice_for_folder(folder: Location) -> str:
         )
         if models := sorted(str(file) for file in files if file.name.endswith(".onnx")):
             return f"{folder} is a folder. Name a model in it, such as {models[0]}."
-    return f"{folder} is a folder with no .onnx file, and no config.json beside safetensors."
+    return (
+        f"{folder} is a folder with no .onnx file. Nor is it a checkpoint, which has "
+        "config.json, and model.safetensors or model.safetensors.index.json."
+    )
 
 
 def check_model(model: ModelProto, label: str) -> None:

@@ -1,6 +1,6 @@
 """Load the kernel's machine code, compiling it first if this machine has never done so.
 
-numba takes half a second and 120 MiB even to load from its own cache. So it runs once, in another
+numba takes much time and memory even to load from its own cache. So it runs once, in another
 process, and afterwards only LLVM's linker is needed.
 """
 

@@ -82,7 +82,7 @@ def laid_out(blocks: Blocks, inner: int, scheme: Scheme) -> dict[str, Array]:
 
 
 def _kernel() -> Callable[..., None]:
-    from convert_large.stages.quantize import native  # LLVM takes 55 MiB, so only now.
+    from convert_large.stages.quantize import native  # LLVM is large, so only now.
 
     try:
         return native.kernel()

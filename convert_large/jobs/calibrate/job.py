@@ -21,7 +21,6 @@ from convert_large.pipeline.execution.text import tokenizer_beside
 from convert_large.pipeline.graph.runtime import import_onnxruntime
 from convert_large.pipeline.running.threads import run_stoppable
 from convert_large.pipeline.storage import Location, StrLocation, checks, local_path, locate
-from convert_large.pipeline.storage.access import Access
 from convert_large.pipeline.storage.file_names import calibration_name
 from convert_large.pipeline.storage.manifest import Manifest
 from convert_large.pipeline.storage.records import from_json
@@ -61,7 +60,7 @@ class Calibrator:
         named = None if tokenizer is None else locate(tokenizer)
         samples = samples_for(model.graph, inputs, named, tokenizer_beside(files[:1]))
         self._work = Work(model, samples, quantize, half_type(half) if half else None)
-        self._digest, self._access = samples.digest, Access.of(files)
+        self._digest = samples.digest
         self.key, self.budget = self._work.key(loader.identity), self._work.budget
         self.notices = [_RANDOM] * samples.is_random
         self.notices += [_NO_MATRIX] * (not half and not self._work.matrices.judged)
@@ -95,7 +94,7 @@ class Calibrator:
         return Calibrated(peaks, Calibration(self._digest, state.matrices, folder.absolute()))
 
     def claim(self, folder: Path) -> Workspace:
-        self._workspace = Workspace(folder, self._access)
+        self._workspace = Workspace(folder)
         return self._workspace
 
     def close(self, *, keep: bool) -> None:

@@ -21,6 +21,7 @@ from convert_large.pipeline.storage.records import from_json, to_json
 from convert_large.stages.quantize.calibration.results import Matrix
 
 _CHECKPOINT = "checkpoint"
+_PRIVATE = Access(0o700)  # The user's data lies here, and may be more secret than the model.
 
 
 @dataclass
@@ -40,13 +41,13 @@ class Checkpoint:
 
 
 class Workspace:
-    def __init__(self, path: Path, access: Access) -> None:
-        self.path, self._access, self._synced = path, access, set[str]()
+    def __init__(self, path: Path) -> None:
+        self.path, self._synced = path, set[str]()
         with os_errors_as(OutputError, "write to", path):
             if path.is_symlink():
                 raise OutputError(f"{path} is a link, but calibration keeps its work there.")
             path.mkdir(parents=True, exist_ok=True)
-            access.restrict(path)
+            _PRIVATE.restrict(path)
             try:
                 self._lock = locks.Lock(path)
             except filelock.Timeout:
@@ -78,7 +79,7 @@ class Workspace:
         disk.sync_folder(self.path)
         content = json.dumps(checkpoint, default=to_json).encode()
         digest = checksums.hash_piece(content).encode()
-        replace_file(self.path / _CHECKPOINT, digest + b" " + content, self._access)
+        replace_file(self.path / _CHECKPOINT, digest + b" " + content, _PRIVATE)
 
     def close(self, *, keep: bool) -> None:
         keep = keep and (self.path / _CHECKPOINT).exists()

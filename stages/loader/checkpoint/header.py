@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -35,7 +36,7 @@ def read_header(file: SourceFile) -> dict[str, Stored]:
     length = int.from_bytes(file.read(0, 8), "little") if size >= 8 else 0
     if not 2 <= length <= min(LARGEST_HEADER, size - 8):
         raise ModelError(f"{path} is truncated, or is not a safetensors file.")
-    entries = json_object(file.read(8, length), f"the header of {path}")
+    entries = json_object(file.read(8, length), f"the header of {path}", _without_repeats)
     entries.pop("__metadata__", None)
     tensors = {name: _stored(file, 8 + length, name, entry) for name, entry in entries.items()}
     in_order = sorted((t for t in tensors.values() if t.length), key=lambda tensor: tensor.offset)
@@ -45,21 +46,20 @@ def read_header(file: SourceFile) -> dict[str, Stored]:
     return tensors
 
 
-def json_object(content: bytes, what: object) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(fields := dict(pairs)) < len(pairs):
-            raise ValueError(
-                f"it has {Counter(key for key, _ in pairs).most_common()[0][0]!r} twice"
-            )
-        return fields
-
+def json_object(content: bytes, what: object, make: Callable[[Any], Any] = dict) -> dict[str, Any]:
     try:
-        document = json.loads(content, object_pairs_hook=without_repeats)
+        document = json.loads(content, object_pairs_hook=make)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{what} is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
         raise ModelError(f"{what} is not a JSON object.")
     return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"it has {Counter(key for key, _ in pairs).most_common()[0][0]!r} twice")
+    return fields
 
 
 def _stored(file: SourceFile, start: int, name: str, entry: object) -> Stored:

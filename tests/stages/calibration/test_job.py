@@ -172,6 +172,7 @@ async def test_resuming_redoes_at_most_a_layer_and_trusts_no_damaged_file(
     model, events = language_model(tmp_path / "source", layers=6), []
     await convert(model, tmp_path / "whole", **AUTO)
     done = await cancelled(model, out, 0.6)
+    assert (out / ".model.calibration").stat().st_mode & 0o077 == 0
     if damaged:
         victim = next(p for p in (out / ".model.calibration").iterdir() if len(p.name) == 16)
         victim.write_bytes(victim.read_bytes()[::-1])

@@ -192,4 +192,4 @@ def answer(folder):
 
 if __name__ == "__main__":
     answer(Path(sys.argv[1]))
-    os._exit(0)  # Tearing these libraries down takes half a second.
+    os._exit(0)  # Tearing these libraries down is slow.
