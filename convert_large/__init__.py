@@ -17,6 +17,8 @@ if os.path.isfile(os.path.join(_folder, "stages")):
 if not TYPE_CHECKING:
     # Loading numpy and onnx takes as long as converting 300 MB, so `--help` must not need them.
     def __getattr__(name: str) -> Any:
+        if name in ("convert", "convert_sync"):  # Nor must a conversion wait for the other jobs.
+            return getattr(import_module("convert_large.jobs.convert"), name)
         api = import_module("convert_large.api")
         if name != "__all__" and name not in api.__all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,8 +37,10 @@ _BATCH_AXIS = re.compile(r"batch|^[nb]$", re.I)
 class Samples:
     batches: list[dict[str, Array]]
     digest: str
-    is_random: bool = False
+    is_random: bool
     """Random tokens show how large each feature is, but not how features vary together."""
+    examples: float
+    """How many the user's arrays hold. Tokens that we add are taken to leave nothing unseen."""
 
 
 def samples_for(
@@ -46,7 +49,7 @@ def samples_for(
     """`tokenizer` is the one that the user named, and `beside` the one at the model."""
     is_auto = isinstance(inputs, str) and inputs == AUTO
     given = b"" if is_auto else arrays_or_text(inputs)
-    is_random = is_auto and not (tokenizer or beside)
+    is_random, examples = is_auto and not (tokenizer or beside), math.inf
     if is_random:
         given = _random_tokens(graph)
     elif isinstance(given, bytes):
@@ -58,8 +61,11 @@ def samples_for(
         given = _tokens(text, Framing(tokenizer or beside, graph))
     elif tokenizer:
         raise SettingsError("`tokenizer` has no use with arrays, only with text or 'auto'.")
+    else:
+        largest = max(map(np.atleast_1d, given.values()), key=np.size, default=())
+        examples = max(len(largest), 1)
     batches = [feeds_for(graph, completed(graph, part)) for part in _split(graph, given)]
-    return Samples(batches, digest_of(given), is_random)
+    return Samples(batches, digest_of(given), is_random, examples)
 
 
 def _tokens(text: str, framing: Framing) -> dict[str, Array]:

@@ -34,7 +34,9 @@ def are_computed(values: Array) -> bool:
     bits = np.abs(flat[flat != 0][:4096]).view(np.uint32)
     if bits.size < _FEWEST or not (bits & 0x1FFF).any():
         return False
-    return 1 < np.unique(bits + 0x40 >> 7).size < 0.75 * bits.size
+    # Not np.unique, which is slower, and imports numpy.ma.
+    distinct = 1 + int(np.count_nonzero(np.diff(np.sort(bits + 0x40 >> 7))))
+    return 1 < distinct < 0.75 * bits.size
 
 
 def are_noise(values: Array) -> bool:

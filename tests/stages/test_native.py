@@ -31,9 +31,9 @@ def test_cache_may_be_unwritable_or_damaged(source, tmp_path):
     assert len(stored.read_bytes()) == len(sound)
 
 
-def test_only_quantizing_loads_llvm(source, out):
+def test_only_quantizing_loads_llvm_and_converting_loads_no_other_job(source, out):
     script = f"""import sys, convert_large
 convert_large.convert_sync({str(source)!r}, {str(out)!r}, dtype="int4", dry_run=True)
 convert_large.convert_sync({str(source)!r}, {str(out)!r}, dtype="fp16")
-assert not {{"llvmlite", "numba"}} & sys.modules.keys()"""
+assert not {{"llvmlite", "numba", "convert_large.jobs.calibrate"}} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -30,7 +30,7 @@ from convert_large.stages.quantize import Quantize
 from convert_large.stages.quantize.calibration.results import Calibration, Matrix
 
 _RANDOM = (
-    "No tokenizer.json lies beside the model, so calibration uses random tokens, which gain far "
+    "No tokenizer.json lies beside the model, so calibration uses random tokens, which gain "
     "less than text. Name one with `tokenizer`."
 )
 _NO_MATRIX = "Calibration changes nothing: no matrix to be quantized has a product of its own."

@@ -36,7 +36,7 @@ class Work:
     ) -> None:
         """`half` is the type that the model is to compute in, for which its peaks are needed."""
         self._model, self._samples, self._half = model, samples, half
-        self.matrices = matrices = Matrices(model, feeds_back=not samples.is_random)
+        self.matrices = matrices = Matrices(model, samples)
         graph, choice = model.graph, quantize and quantize._choose(model, model.graph)
         sites = choice.sites if choice else find_sites(Anatomy(Flow(graph)))
         route = partial(Route, graph, sites, samples.batches)

@@ -11,6 +11,7 @@ from pathlib import Path
 from convert_large.pipeline.execution.experts import Experts
 from convert_large.pipeline.execution.lazy_model import LazyModel
 from convert_large.pipeline.execution.route import Leg, Route
+from convert_large.pipeline.execution.samples import Samples
 from convert_large.pipeline.execution.sweep import Sweep
 from convert_large.pipeline.graph.signatures import BFLOAT16, FLOAT
 from convert_large.pipeline.graph.sites import Kind, Site
@@ -23,8 +24,9 @@ from convert_large.stages.quantize.scheme import Scheme
 
 
 class Matrices:
-    def __init__(self, model: LazyModel, *, feeds_back: bool) -> None:
-        self._model, self._graph, self._feeds_back = model, model.graph, feeds_back
+    def __init__(self, model: LazyModel, samples: Samples) -> None:
+        self._model, self._graph = model, model.graph
+        self._feeds_back, self._examples = not samples.is_random, samples.examples
         self.judged: dict[Site, list[Scheme]] = {}
         """Those whose inputs are looked at."""
         self.rounded: dict[Site, list[Scheme]] = {}
@@ -77,7 +79,7 @@ class Matrices:
         rounded = [site for site in sites if site in self.rounded]
         scheme = self.judged[(rounded or sites)[0]][0]
         study = Study(
-            Moments(partial(sweep.inputs, sites[0]), scheme.inner, sweep.spent),
+            Moments(partial(sweep.inputs, sites[0]), scheme.inner, sweep.spent, self._examples),
             folder,
             scales=bool(rounded) and not sites[0].node.attribute("transA", 0),
             block=scheme.block if rounded and self._feeds_back else None,
@@ -94,7 +96,9 @@ class Matrices:
         (scheme,), experts = self.judged[site], Experts(self._model, sweep, site)
         product, block = self._product(site, rounds=site in self.rounded), scheme.block
         for number in range(scheme.source[0]):
-            moments = Moments(experts.inputs(number).__iter__, scheme.inner, sweep.spent)
+            moments = Moments(
+                experts.inputs(number).__iter__, scheme.inner, sweep.spent, self._examples
+            )
             product.study = Study(
                 moments, folder, scales=False, block=block if self._feeds_back else None
             )

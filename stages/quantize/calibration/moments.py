@@ -15,7 +15,7 @@ from convert_large.pipeline.storage.checksums import cut
 
 PANEL, SAMPLE = 512, 256
 _SAMPLE_SHARE = 16
-_DAMPING, _PRIOR_ROWS = 0.01, 4
+_DAMPING, _PRIOR_ROWS, _PRIOR_EXAMPLES = 0.01, 4, 16
 _LEAST_DOUBT, _ROWS_PER_INPUT = 0.2, 4
 _EVENING = 0.15
 
@@ -33,7 +33,9 @@ class Feedback(NamedTuple):
 class Moments:
     """With few rows it tends to equal, unrelated inputs, for which plain rounding is the best."""
 
-    def __init__(self, batches: Callable[[], Iterable[Array]], width: int, spent: Spent) -> None:
+    def __init__(
+        self, batches: Callable[[], Iterable[Array]], width: int, spent: Spent, examples: float
+    ) -> None:
         self._batches, self.spent = batches, spent
         with np.errstate(all="ignore"):
             self._lengths = [np.sqrt(np.einsum("ij,ij->i", rows, rows)) for rows in batches()]
@@ -50,7 +52,9 @@ class Moments:
         """Rows that the statistics do not know, on which to judge the result."""
         squares = squares / max(self.count, 1) if squares.any() else np.ones(width)
         usual = np.median(squares[squares > 0])  # A few features outweigh all others in the mean.
-        self.squares = squares + usual * (_DAMPING + _PRIOR_ROWS / max(self.count, 1))
+        # One picture's rows are alike, so a feature that a few leave idle may matter in the next.
+        damping = np.clip(_PRIOR_EXAMPLES / examples, _DAMPING, 1)
+        self.squares = squares + usual * (damping + _PRIOR_ROWS / max(self.count, 1))
 
     def factors(self) -> Array:
         """Return what to multiply the inputs by, so that the large ones get finer weights.

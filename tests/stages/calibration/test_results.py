@@ -207,3 +207,14 @@ async def test_weight_that_is_not_finite_is_named(tmp_path):
     with pytest.raises(ModelError, match="'w' holds NaN or infinity"):
         await convert(model, tmp_path / "out", dtype="int4", calibrate=saved_rows(tmp_path))
     assert not contents(tmp_path / "out")
+
+
+async def test_a_few_examples_do_not_sacrifice_the_features_that_they_leave_idle(tmp_path):
+    shapes = {"x": (1, ["batch", "patches", 128])}, {"y": (1, ["batch", "patches", 64])}
+    matrix = np.random.default_rng(0).normal(0, 0.1, (128, 64))
+    model = model_of([node("MatMul", ["x", "w"], ["y"])], [tensor("w", matrix)], *shapes)
+    seen, unseen = np.random.default_rng(1).standard_normal((2, 4, 1000, 128), np.float32)
+    seen[..., ::4] = 0
+    plain, calibrated = await both(model, tmp_path, {"x": seen})
+    feeds = {"x": unseen}
+    assert error(model, calibrated.model, feeds) < 1.05 * error(model, plain.model, feeds)
