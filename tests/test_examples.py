@@ -18,6 +18,7 @@ from convert_large.cli import arguments, commands
 from convert_large.jobs.options import OPTIONS
 from tests import reference
 from tests.models import arrays_of, layered, save
+from tests.stages.calibration.models import language_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -96,11 +97,13 @@ def test_local_commands_in_the_docs_run(tmp_path, monkeypatch):
             "whisper/m",
         ):
             save(layered(layers=2, width=64), folder / f"{name}.onnx")
+        if "chat/model.onnx" in block:
+            language_model(folder / "chat", layers=1)
         Path("models.txt").write_text("llama.onnx")
         np.savez("x.npz", x=np.random.default_rng(0).standard_normal((4, 64), np.float32) / 1e5)
         for line in block.splitlines():
             program, *words = shlex.split(line, comments=True)
-            if program == "convert-large" and "://" not in line and "notes.txt" not in line:
+            if program == "convert-large" and not re.search(r"://|notes.txt|Llama-", line):
                 parsed = arguments.parse(words)
                 parsed.options |= (
                     {"overwrite": True} if parsed.command in ("convert", "batch") else {}
@@ -113,5 +116,9 @@ def test_every_option_is_documented_and_every_link_leads_somewhere():
     for name in OPTIONS:
         assert re.search(rf"--(no-)?{name.replace('_', '-')}\b", manual)
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page.name} links to {link}"
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert anchor in anchors, f"{page.name} links to {link}#{anchor}"
