@@ -25,7 +25,8 @@ from convert_large.pipeline.numbers.sizes import MIB, format_size
 from convert_large.stages.quantize.calibration.moments import PANEL, SAMPLE
 from convert_large.stages.quantize.scheme import Scheme
 
-_LIBRARIES, _BANDS_AT_ONCE, _VALUES_AT_ONCE = 450 * MIB, 5, 5
+_LIBRARIES = 550 * MIB  # With what the allocator holds back, which varies from run to run.
+_BANDS_AT_ONCE, _VALUES_AT_ONCE = 5, 5
 _EXPERTS_A_TOKEN = 4
 _PER_VALUE, _PER_WEIGHT = 3000, 3000
 """The passes over each input value and each weight take as long as so many operations."""
