@@ -7,6 +7,7 @@ process, and afterwards only LLVM's linker is needed.
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import runpy
 import subprocess
@@ -49,7 +50,24 @@ def _linked() -> tuple[Any, Any]:
         library.import_symbol(
             name, ctypes.cast(ctypes.pythonapi.Py_FatalError, ctypes.c_void_p).value
         )
-    return library.link(linker, _ENTRY), linker
+    linked = library.link(linker, _ENTRY)
+    _unmap_llvm()
+    return linked, linker
+
+
+def _unmap_llvm() -> None:
+    """Give back the pages of LLVM's code, which Linux may have mapped 2 MiB at a time.
+
+    They are never written, so any that is needed again comes back from the file. madvise(2).
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                span, rights, *_ = line.split()
+                if rights == b"r-xp" and line.endswith(b"/libllvmlite.so"):
+                    start, end = (ctypes.c_size_t(int(at, 16)) for at in span.split(b"-"))
+                    length = ctypes.c_size_t(end.value - start.value)
+                    ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
 
 
 def _machine_code() -> bytes:
