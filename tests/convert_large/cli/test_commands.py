@@ -77,14 +77,14 @@ def test_folder_gets_advice_that_fits_the_command(cli, source, out):
     assert "batch" in cli(source.parent, out)[2]
 
 
-def test_nothing_is_folded_or_pushed_out_at_80_columns(tmp_path, monkeypatch):
-    name, environment = "layer." * 30 + "end", os.environ | {"FORCE_COLOR": "1", "COLUMNS": "80"}
+def test_nothing_is_folded_or_pushed_out_at_80_columns(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(Console, "is_terminal", True)
+    monkeypatch.setenv("COLUMNS", "80")
+    name = "layer." * 30 + "end"
     source = save(holding({name: np.full(999, -1e38, np.float32)}), tmp_path / "m.onnx")
     out = tmp_path / ("long" * 20)
-    assert str(out / "m.onnx") in processes.run("batch", source, out, env=environment).stdout
-    assert re.search(
-        r"\n  layer\S+\.\.\.\S+end +999", processes.run(source, out, env=environment).stdout
-    )
+    assert str(out / "m.onnx") in cli("batch", source, out)[1]
+    assert re.search(r"\n  layer\S+\.\.\.\S+end +999", cli(source, out)[1])
     monkeypatch.setenv("TERM", "xterm")
     console = Console(file=io.StringIO(), force_terminal=True, width=80, color_system="standard")
     with progress.Progress(console) as display:
