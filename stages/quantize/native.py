@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -27,6 +28,7 @@ import xxhash
 
 _KERNEL, _ENTRY = Path(__file__).with_name("kernel.py"), "convert_large_quantize"
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7, *[ctypes.c_int64] * 9)
+_LLVM_CODE = re.compile(rb"^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", re.M)
 _lock = threading.Lock()
 
 
@@ -60,14 +62,14 @@ def _unmap_llvm() -> None:
 
     They are never written, so any that is needed again comes back from the file. madvise(2).
     """
-    if sys.platform == "linux":
-        with suppress(OSError):
-            for line in Path("/proc/self/maps").read_bytes().splitlines():
-                span, rights, *_ = line.split()
-                if rights == b"r-xp" and line.endswith(b"/libllvmlite.so"):
-                    start, end = (ctypes.c_size_t(int(at, 16)) for at in span.split(b"-"))
-                    length = ctypes.c_size_t(end.value - start.value)
-                    ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
+    if sys.platform != "linux":
+        return
+    with suppress(OSError):
+        for span in _LLVM_CODE.findall(Path("/proc/self/maps").read_bytes()):
+            start, end = (int(address, 16) for address in span)
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED
+            )
 
 
 def _machine_code() -> bytes:

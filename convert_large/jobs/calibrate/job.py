@@ -56,9 +56,9 @@ class Calibrator:
     ) -> None:
         import_onnxruntime()
         model = LazyModel(loader)
-        files = list(model.source_files)
+        beside = tokenizer_beside(list(model.source_files)[:1])
         named = None if tokenizer is None else locate(tokenizer)
-        samples = samples_for(model.graph, inputs, named, tokenizer_beside(files[:1]))
+        samples = samples_for(model.graph, inputs, named, beside)
         self._work = Work(model, samples, quantize, half_type(half) if half else None)
         self._digest = samples.digest
         self.key, self.budget = self._work.key(loader.identity), self._work.budget
